@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.22)
+project(gputrace VERSION 0.1.0 LANGUAGES C CXX)
+
+option(GPUTRACE_TESTS "Build the simulated GPU host, the tests and the benchmarks" OFF)
+option(GPUTRACE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${GPUTRACE_WERROR}>:-Werror>)
+# GCC raises these on sound uses of std::optional and std::string.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+
+include(tools/cmake/Compiler.cmake)
+include(tools/cmake/VendorHeaders.cmake)
+include(tools/cmake/Libraries.cmake)
+
+add_subdirectory(tracer)
+add_subdirectory(shim)
+add_subdirectory(analyzers)
+add_subdirectory(tools)
+install(FILES LICENSE THIRD_PARTY_NOTICES.md DESTINATION share/doc/gputrace)
+if(GPUTRACE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

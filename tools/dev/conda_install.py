@@ -1,0 +1,17 @@
+"""Installs conda-forge packages into a folder: conda_install.py FOLDER SPEC..."""
+
+import asyncio
+import os
+import sys
+
+import rattler
+
+
+async def install(folder: str, specs: list[str]) -> None:
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, folder, show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(install(sys.argv[1], sys.argv[2:]))
+    os._exit(0)  # rattler's threads can crash an interpreter that shuts down normally.

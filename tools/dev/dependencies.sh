@@ -1,0 +1,101 @@
+# shellcheck shell=bash
+# Installs what ./dev needs. Downloads live in $cache, outside the checkout.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+cache=${GPUTRACE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/gputrace}
+
+say() { printf 'dev: %s\n' "$*" >&2; }
+die() { say "$*"; exit 2; }
+
+need_system_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "this is not Debian or Ubuntu; assuming that you have the equivalents of: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "ask an administrator to run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "installing with apt-get: ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# need_python_packages NAME REQUIREMENTS DESCRIPTION [PIP OPTION...] makes the environment $cache/NAME.
+need_python_packages() {
+  local folder=$cache/$1 requirements=$root/$2 description=$3
+  shift 3
+  cmp -s "$requirements" "$folder/installed.txt" && "$folder/bin/python" -c '' 2>/dev/null && return
+  say "installing $description into $folder"
+  python3 -m venv "$folder"
+  "$folder/bin/pip" install --quiet --no-cache-dir "$@" -r "$requirements"
+  # A name without the Python version in it, for CMake and the tests.
+  ln -sfn "$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" "$folder/packages"
+  cp "$requirements" "$folder/installed.txt"
+}
+
+# need_conda_packages NAME SPEC... makes the conda-forge environment $cache/NAME.
+need_conda_packages() {
+  local folder=$cache/$1
+  shift
+  [[ -f $folder/installed.txt && $(<"$folder/installed.txt") == "$*" ]] && return
+  say "installing $1 from conda-forge into $folder"
+  "$cache/checks/bin/python" "$root/tools/dev/conda_install.py" "$folder" "$@"
+  echo "$*" >"$folder/installed.txt"
+}
+
+need_build_tools() {
+  need_system_packages g++ cmake ninja-build ccache pkg-config binutils python3 python3-venv libfmt-dev libcli11-dev \
+    nlohmann-json3-dev libdw-dev libelf-dev libzstd-dev liblz4-dev zlib1g-dev libgtest-dev libgmock-dev libbenchmark-dev \
+    libfuse3-dev
+  need_python_packages cuda13 tools/dev/cuda13.txt "NVIDIA's CUDA 13 headers, nvcc and NCCL (400 MB)" --no-deps
+  need_python_packages cuda12 tools/dev/cuda12.txt "NVIDIA's CUDA 12 headers and runtime (50 MB)" --no-deps
+}
+
+need_test_tools() {
+  need_system_packages openmpi-bin git hostname python3-dev fuse3 zsh fish libjemalloc2
+  need_python_packages checks tests/requirements/checks.txt "pytest, ruff and mypy"
+  need_python_packages cuda11 tools/dev/cuda11.txt "NVIDIA's CUDA 11 runtime (1 MB)" --no-deps
+}
+
+need_frameworks() {
+  need_system_packages golang-go default-jdk-headless \
+    "libpython$(/usr/bin/python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')-testsuite"
+  need_python_packages torch13 tests/requirements/torch13.txt "PyTorch for CUDA 13 (3 GB)"
+  need_python_packages torch12 tests/requirements/torch12.txt "PyTorch for CUDA 12 (4 GB)"
+  need_python_packages newest_nccl tests/requirements/newest_nccl.txt "the newest NCCL (250 MB)" --no-deps
+  need_system_packages chromium
+  need_python_packages browser tests/requirements/browser.txt "Playwright and Perfetto (70 MB)"
+  local minor
+  for minor in 9 10 11 12 13 14; do
+    need_conda_packages "python3.$minor" "python 3.$minor.*" "python_abi 3.$minor.* *_cp3$minor"
+  done
+  need_conda_packages glibc2.28 "sysroot_linux-64 2.28.*"
+  need_python_packages cuobjdump tests/requirements/cuobjdump.txt "NVIDIA's cuobjdump (1 MB)" --no-deps
+  need_conda_packages torch_cpu "pytorch 2.* cpu_generic_*" "python 3.11.*"
+}
+
+need_dist_tools() {
+  need_system_packages cmake ninja-build ccache git python3 python3-venv
+  need_python_packages checks tests/requirements/checks.txt "pytest, ruff and mypy"
+  need_python_packages dist tools/dev/dist.txt "auditwheel"
+  need_conda_packages portable_compiler "gxx_linux-64 14.*" "sysroot_linux-64 2.28.*"
+}
+
+need_sanitizers() {
+  need_system_packages clang
+  # Older releases have the runtimes in clang's own package.
+  [[ -f $(clang -print-file-name=libclang_rt.fuzzer-x86_64.a) ]] || need_system_packages libclang-rt-dev
+}
+
+need_benchmark_tools() {
+  need_build_tools
+  need_system_packages lttng-tools liblttng-ust-dev
+  need_test_tools
+  need_frameworks
+}

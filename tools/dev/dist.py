@@ -1,0 +1,112 @@
+"""Builds a wheel and a tarball that need only glibc 2.28: dist.py CACHE OUTPUT_FOLDER"""
+
+from __future__ import annotations
+
+import io
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+OLDEST_GLIBC_MINOR = 28
+
+
+def run(*command: object, environment: dict[str, str] | None = None) -> str:
+    words = [sys.executable, "-m", *map(str, command)]
+    result = subprocess.run(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode != 0:
+        sys.exit(f"{result.stdout}dist: {command[0]} failed")
+    return result.stdout
+
+
+def fill_wheelhouse(folder: Path) -> None:
+    """Keeps pyproject.toml's build requirements, so that later builds download nothing."""
+    table = (ROOT / "pyproject.toml").read_text().partition("build-backend")[0]
+    requirements = re.findall(r'^  "(.+)",$', table, re.MULTILINE)
+    stamp = folder / "installed.txt"
+    wanted = "\n".join([sys.version, *requirements])
+    if not stamp.exists() or stamp.read_text() != wanted:
+        run("pip", "download", "--no-cache-dir", "--dest", folder, *requirements)
+        stamp.write_text(wanted)
+
+
+def build_variables(cache: Path, scratch: Path) -> dict[str, str]:
+    tools = cache / "portable_compiler/bin" / f"{platform.machine()}-conda-linux-gnu"
+    # conda's own specs would write the compiler's folder into every binary's library path.
+    specs = scratch / "specs"
+    specs.write_bytes(subprocess.check_output([f"{tools}-gcc", "-dumpspecs"]))
+    return {
+        "LDFLAGS": f"-specs={specs}",
+        "CC": f"{tools}-gcc",
+        "CXX": f"{tools}-g++",
+        "CMAKE_C_COMPILER_LAUNCHER": "ccache",
+        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+        "CCACHE_DIR": str(cache / "ccache"),
+        "CCACHE_BASEDIR": str(ROOT),
+        "CCACHE_NOHASHDIR": "1",
+        "GPUTRACE_CACHE": str(cache),
+        "GPUTRACE_LIBRARIES": "conda-forge",
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": str(cache / "wheelhouse"),
+    }
+
+
+def audit(wheel: Path) -> None:
+    verdict = " ".join(run("auditwheel", "show", wheel).split())
+    tag = re.search(r'is consistent with the following platform tag: "manylinux_2_(\d+)_', verdict)
+    if tag is None or int(tag[1]) > OLDEST_GLIBC_MINOR:
+        sys.exit(f"dist: the wheel needs more than glibc 2.{OLDEST_GLIBC_MINOR}. auditwheel says: {verdict}")
+
+
+def write_tarball(wheel: Path, output: Path) -> Path:
+    """Holds the very files of the wheel, laid out as pip would."""
+    release = "-".join(wheel.name.split("-")[:2])
+    tarball = output / f"{release}-linux-{platform.machine()}.tar.gz"
+    with zipfile.ZipFile(wheel) as source, tarfile.open(tarball, "w:gz") as archive:
+        for entry in source.infolist():
+            place = re.fullmatch(rf"{re.escape(release)}\.data/(scripts|data)/(.*[^/])", entry.filename)
+            if place is None or place[2] == "libexec/gputrace/libgputrace.so":
+                continue
+            member = tarfile.TarInfo(f"{release}/{'bin/' if place[1] == 'scripts' else ''}{place[2]}")
+            member.mode = 0o755 if entry.external_attr >> 16 & 0o100 else 0o644
+            member.mtime = int(time.mktime((*entry.date_time, 0, 0, -1)))
+            if place[2] == "gputrace-report":
+                member.type, member.linkname = tarfile.SYMTYPE, "gputrace"
+                archive.addfile(member)
+            else:
+                member.size = entry.file_size
+                archive.addfile(member, io.BytesIO(source.read(entry)))
+    return tarball
+
+
+def main(cache: Path, output: Path) -> None:
+    fill_wheelhouse(cache / "wheelhouse")
+    # An activated conda environment's flags would tie the result to that environment.
+    inherited = {name: value for name, value in os.environ.items() if not name.endswith("FLAGS")}
+    # CMake remembers the compiler of an earlier `pip install .`.
+    shutil.rmtree(ROOT / "build-wheel", ignore_errors=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        variables = inherited | build_variables(cache, Path(scratch))
+        run("pip", "wheel", "--no-deps", "--wheel-dir", scratch, ROOT, environment=variables)
+        (built,) = Path(scratch).glob("*.whl")
+        audit(built)
+        tag = f"manylinux_2_{OLDEST_GLIBC_MINOR}_{platform.machine()}"
+        run("wheel", "tags", "--remove", "--platform-tag", tag, built)
+        (tagged,) = Path(scratch).glob("*.whl")
+        shutil.rmtree(output, ignore_errors=True)
+        output.mkdir(parents=True)
+        wheel = Path(shutil.move(tagged, output))
+    for path in (wheel, write_tarball(wheel, output)):
+        print(f"wrote {path}: {path.stat().st_size / 1e6:.1f} MB")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))
