@@ -1,0 +1,206 @@
+// Records that are never overwritten: a Definition header, one of these structs, then its tail.
+#pragma once
+
+#include "tracer/format/layout.hpp"
+
+namespace gputrace::wire {
+
+// Values are part of the format: add at the end.
+enum class Type : uint32_t {
+  kUnfinished,
+  kText,
+  kApiNames,
+  kCommand,
+  kVariable,
+  kLibrary,
+  kNativeFrame,
+  kPythonFrame,
+  kModule,
+  kKernel,
+  kInitialisation,
+  kDevice,
+  kMaskChange,
+  kMemoryState,
+  kCommunicator,
+  kKeptEvent,
+  kChildEvent,
+  kUntracedCall,
+  kSnapshot,
+  kThreadStack,
+  kHeldGpu,
+  kLateStart,
+  kCuptiUse,
+};
+
+struct Definition {
+  uint32_t size;  // Exact, with this header; the next starts at a multiple of 8. Written first.
+  Type type;      // Written last.
+};
+
+template <Type kind>
+struct Typed {
+  static constexpr Type kType = kind;
+};
+
+// These are all tail.
+struct Text : Typed<Type::kText> {};
+struct ApiNames : Typed<Type::kApiNames> {};          // Names, each ended by NUL.
+struct Variable : Typed<Type::kVariable> {};          // NAME=value
+struct KeptEvent : Typed<Type::kKeptEvent> {};        // A copy of an event.
+struct UntracedCall : Typed<Type::kUntracedCall> {};  // The name of an entry point that was not wrapped.
+
+struct Command : Typed<Type::kCommand> {
+  Id executable;
+  Id script;  // The Python script or module, but never its arguments.
+  Id directory;
+  uint32_t python_version;  // 100 * major + minor, or zero.
+};
+
+// Tail: the path.
+struct Library : Typed<Type::kLibrary> {
+  uint64_t base;
+  uint32_t fat_binaries;  // How many it has registered.
+  uint32_t version;       // Of a CUDA runtime or NCCL that the job called, or zero.
+  uint32_t build_id_size;
+  uint8_t build_id[20];
+};
+
+struct NativeFrame : Typed<Type::kNativeFrame> {
+  Id caller;
+  Id library;
+  uint64_t address;  // The return address, less the library's base.
+};
+
+struct PythonFrame : Typed<Type::kPythonFrame> {
+  Id caller;
+  Id file;
+  Id function;
+  int32_t line;
+  Id source;  // The line's text, for code that is in no file.
+};
+
+enum class CodeKind : uint8_t { kPtx = 1, kCubin = 2, kIntermediate = 8 };
+
+struct Code {
+  uint16_t sm;
+  uint16_t ptx_version;  // 10 * major + minor
+  CodeKind kind;
+  char suffix;  // 'a', 'f' or NUL
+  bool operator==(const Code&) const = default;
+};
+
+// Tail: Codes.
+struct Module : Typed<Type::kModule> {
+  Id library;  // Holds the image, or else asked for it to be loaded.
+  Id path;     // If it was loaded from a file.
+  uint32_t is_fat_binary;
+};
+
+// Tail: the mangled name.
+struct Kernel : Typed<Type::kKernel> {
+  Id module;
+  uint32_t parameter_bytes;
+  int32_t device;  // Where it first ran; -1 if it never did.
+};
+
+// CUDA's first start, whether or not it succeeded.
+struct Initialisation : Typed<Type::kInitialisation> {
+  uint64_t ticks;
+  Site site;
+  int32_t result;
+  int32_t device_count;
+  int32_t driver_version;  // 1000 * major + 10 * minor; zero without a driver.
+  int32_t runtime_version;
+  Id mask;  // CUDA_VISIBLE_DEVICES; zero if unset.
+  Id order;
+  Id driver_release;            // Such as 580.65.06.
+  uint32_t inventory_complete;  // NVML answered, so every physical GPU is listed.
+};
+
+struct Device : Typed<Type::kDevice> {
+  int32_t ordinal;    // -1 if hidden from this process.
+  int32_t smi_index;  // -1 if unknown.
+  int32_t sm;
+  uint8_t pageable_access;
+  uint8_t integrated;
+  uint8_t partition;  // A MIG instance of the GPU at this PCI address.
+  uint8_t reserved;
+  uint64_t total_bytes;
+  char uuid[48];
+  char pci_bus_id[16];
+  char name[96];
+};
+
+struct MaskChange : Typed<Type::kMaskChange> {
+  uint64_t ticks;
+  uint64_t next_use_ticks;  // When the process next used a GPU; zero if it has not.
+  Site site;
+  Id name;
+  Id value;                   // Zero if it was unset.
+  uint32_t children_started;  // Between the change and that use.
+  uint32_t reserved;
+};
+
+struct MemoryHolder {
+  uint64_t bytes;
+  int64_t pid;  // In the driver's PID namespace, which a container's is not.
+};
+
+// A physical GPU's memory when an allocation failed. Tail: MemoryHolders.
+struct MemoryState : Typed<Type::kMemoryState> {
+  uint64_t ticks;
+  uint64_t total_bytes;
+  uint64_t used_bytes;
+  uint64_t own_bytes;  // This process's live allocations there.
+  int32_t smi_index;
+  int32_t ordinal;
+};
+
+enum class Origin : uint8_t { kUniqueId, kInitAll, kSplit, kShrink, kGrow, kUnseen };
+enum class CommunicatorState : uint8_t { kCreating, kReady, kFailed, kDestroyed, kAborted };
+
+inline constexpr size_t kCheckpoints = 64;
+
+// Updated in place for as long as the communicator lives.
+struct Communicator : Typed<Type::kCommunicator> {
+  uint64_t identity;  // Equal on all members.
+  uint64_t alias;     // A second identity, by which the root of a grown communicator joins old and new members.
+  uint64_t ticks;
+  uint64_t collectives;
+  uint64_t transfers;  // Sends and receives.
+  uint64_t digest;
+  Site site;
+  Id parent;
+  int32_t rank;  // This and size are -1 until known.
+  int32_t size;
+  int32_t key;
+  int32_t result;  // The first error.
+  int16_t device;
+  Origin origin;
+  CommunicatorState state;
+  uint64_t checkpoints[kCheckpoints];  // The digest after checkpoint_sequence(i) collectives.
+};
+
+enum class ChildAction : int32_t { kSignalSent, kDiedOfSignal };
+
+struct ChildEvent : Typed<Type::kChildEvent> {
+  uint64_t ticks;
+  int32_t pid;
+  ChildAction action;
+  int32_t signal;
+  uint32_t reserved;
+};
+
+enum class CuptiOutcome : uint32_t { kStarted, kAbsent, kHeld, kRefused };
+
+// An attempt to use CUPTI. Tail: what went wrong, in words.
+struct CuptiUse : Typed<Type::kCuptiUse> {
+  CuptiOutcome outcome;
+  uint32_t dropped_runs;  // Updated in place.
+};
+
+static_assert(sizeof(Library) == 40 && sizeof(NativeFrame) == 16 && sizeof(PythonFrame) == 20 && sizeof(Code) == 6 &&
+              sizeof(Initialisation) == 48 && sizeof(Device) == 184 && sizeof(MaskChange) == 40 &&
+              sizeof(MemoryState) == 40 && sizeof(Communicator) == 592 && sizeof(ChildEvent) == 24);
+
+}  // namespace gputrace::wire

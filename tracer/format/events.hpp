@@ -1,0 +1,197 @@
+// Records of the call ring and the collective ring: an Event, then the payload of its kind.
+#pragma once
+
+#include <climits>
+
+#include "tracer/format/layout.hpp"
+
+namespace gputrace::wire {
+
+// Values are part of the format: add at the end.
+enum class Kind : uint8_t {
+  kOther,          // No payload. Recorded when it fails.
+  kLaunch,         // Launch, then Operands
+  kGraphLaunch,    // Handles: object is the executable graph
+  kKernelQuery,    // Launch, of which only the kernel is set
+  kModuleLoad,     // ModuleLoad
+  kAllocate,       // Block
+  kFree,           // Block
+  kCopy,           // Copy
+  kFill,           // Copy, without a source
+  kSelectDevice,   // Ordinals
+  kDeviceQuery,    // Ordinals
+  kCreateContext,  // Ordinals
+  kResetDevice,    // Ordinals
+  kEnablePeer,     // Ordinals
+  kDisablePeer,    // Ordinals
+  kCreateStream,   // Handles, as are all down to kEndCapture; object is the event or graph
+  kDestroyStream,
+  kCreateEvent,
+  kRecordEvent,
+  kStreamWait,
+  kEventInterval,  // stream is the first event
+  kSyncDevice,
+  kSyncStream,
+  kSyncEvent,
+  kPollStream,
+  kPollEvent,
+  kBeginCapture,
+  kEndCapture,
+  kLastError,           // No payload. Recorded when there was an error to read.
+  kCreateCommunicator,  // CommunicatorCall, as are the next two
+  kEndCommunicator,
+  kCommunicatorError,
+  kCollective,  // Collective
+  kGroupStart,  // No payload
+  kGroupEnd,    // No payload
+  kInitialise,  // No payload
+  kKernelRun,   // Span, as are the next two. Not a call: begin and end are when the GPU ran a kernel.
+  kOpenRange,   // An NVTX range.
+  kCloseRange,
+};
+
+enum EventFlags : uint8_t {
+  kInsideNccl = 1,     // NCCL made this call, within a call of the job's.
+  kCaptured = 2,       // Went into a graph instead of running.
+  kReplayed = 4,       // Run by a graph launch.
+  kNoLayout = 8,       // The kernel's parameters could not be read.
+  kMoreOperands = 16,  // Some operands did not fit.
+  kBlocking = 32,      // A copy that waits for its stream.
+  kGrouped = 64,       // Inside an NCCL group, so enqueued by the group's end.
+};
+
+inline constexpr int32_t kNotReturned = INT32_MIN;
+inline constexpr uint64_t kLegacyStream = 1;
+inline constexpr uint64_t kPerThreadStream = 2;
+
+struct Event {
+  uint16_t size;  // Of this header and all that follows it.
+  Kind kind;
+  uint8_t flags;
+  uint16_t api;    // Index into the ApiNames definition.
+  int16_t device;  // The thread's current device.
+  int32_t result;  // Written last, when the call returns.
+  int32_t thread;
+  Site site;
+  uint64_t begin;
+  uint64_t end;  // Zero for calls that are not timed.
+};
+
+enum OperandFlags : uint8_t {
+  kWholeParameter = 1,  // Otherwise eight bytes inside a larger parameter, which may be stale.
+  kReachable = 2,       // The device doing the work has access to it.
+};
+
+struct Operand {
+  uint64_t address;
+  uint16_t parameter;
+  uint16_t offset;  // Within the parameter.
+  int16_t device;
+  Memory kind;
+  uint8_t flags;
+};
+
+inline constexpr size_t kMaxOperands = 8;
+
+struct Launch {
+  uint64_t stream;
+  Id kernel;
+  uint32_t grid_x;
+  uint16_t grid_y;
+  uint16_t grid_z;
+  uint16_t block_x;
+  uint16_t block_y;
+  uint16_t block_z;
+  int16_t stream_device;
+  uint32_t shared_bytes;
+};
+
+struct ModuleLoad {
+  Id module;
+  uint32_t reserved;
+};
+
+struct Block {
+  uint64_t address;
+  uint64_t size;
+  uint64_t stream;
+  int16_t device;
+  Memory kind;
+  uint8_t reserved[5];
+};
+
+// The first five have the values of cudaMemcpyKind.
+enum class Direction : uint8_t { kHostToHost, kHostToDevice, kDeviceToHost, kDeviceToDevice, kInferred };
+
+struct Copy {
+  Operand destination;
+  Operand source;
+  uint64_t size;
+  uint64_t stream;
+  int16_t stream_device;
+  Direction direction;
+  uint8_t reserved[5];
+};
+
+struct Ordinals {
+  int32_t ordinal;
+  int32_t peer;  // Equals ordinal in calls that name one device.
+};
+
+struct Handles {
+  uint64_t stream;
+  uint64_t object;
+  int16_t stream_device;
+  int16_t object_device;
+  uint32_t reserved;
+};
+
+struct CommunicatorCall {
+  Id communicator;
+  uint32_t reserved;
+};
+
+struct Span {
+  uint64_t handle;    // A kernel's stream, by CUPTI's number. A range's id, or zero if it nests within its thread.
+  uint64_t launched;  // The begin of the call that launched the kernel; zero if unknown.
+  Id name;            // Text: the kernel's mangled name, or the range's message.
+  uint32_t reserved;
+};
+
+enum class Operation : uint8_t {
+  kAllReduce,
+  kReduce,
+  kReduceScatter,
+  kBroadcast,
+  kAllGather,
+  kAllToAll,
+  kGather,
+  kScatter,
+  kSend,
+  kReceive,
+};
+
+inline constexpr uint8_t kNoReduction = 255;
+inline constexpr uint8_t kCustomReduction = 5;  // Handles of PreMulSum differ between ranks.
+
+struct Collective {
+  Id communicator;
+  Operation operation;
+  uint8_t type;       // ncclDataType_t
+  uint8_t reduction;  // ncclRedOp_t
+  uint8_t reserved;
+  int32_t root;  // Or the peer; -1 if there is none.
+  int16_t stream_device;
+  uint16_t reserved2;
+  uint64_t count;
+  uint64_t sequence;  // From 1: per communicator, or per peer and direction. Zero if it never ran.
+  uint64_t digest;    // Of all collectives on this communicator up to this one.
+  uint64_t stream;
+  Operand input;
+  Operand output;
+};
+
+static_assert(sizeof(Event) == 40 && sizeof(Operand) == 16 && sizeof(Launch) == 32 && sizeof(Block) == 32 &&
+              sizeof(Copy) == 56 && sizeof(Handles) == 24 && sizeof(Collective) == 80 && sizeof(Span) == 24);
+
+}  // namespace gputrace::wire

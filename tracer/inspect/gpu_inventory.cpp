@@ -1,0 +1,156 @@
+#include "tracer/inspect/gpu_inventory.hpp"
+
+#include <cuda.h>
+#include <dlfcn.h>
+#define NVML_NO_UNVERSIONED_FUNC_DEFS
+#include <nvml.h>
+
+#include "tracer/format/text.hpp"
+
+namespace gputrace {
+namespace {
+
+// True if the library has the function and it succeeds.
+template <class Function, class... Arguments>
+bool call(SymbolLookup lookup, void* library, const char* name, Arguments... arguments) {
+  auto* function = library == nullptr ? nullptr : reinterpret_cast<Function*>(lookup(library, name));
+  return function != nullptr && function(arguments...) == 0;
+}
+
+#define NVML(name, ...) call<decltype(name)>(lookup_, library_, #name __VA_OPT__(, ) __VA_ARGS__)
+#define DRIVER(name, ...) call<decltype(name)>(lookup, driver, #name, __VA_ARGS__)
+
+void set_pci_address(wire::Device& device, unsigned domain, unsigned bus, unsigned slot) {
+  FixedText<16> address;
+  address.append_digits(domain, 16, 4) << ':';
+  address.append_digits(bus, 16, 2) << ':';
+  address.append_digits(slot, 16, 2) << ".0";
+  set_field(device.pci_bus_id, address.view());
+}
+
+void set_uuid(wire::Device& device, const CUuuid& uuid) {
+  FixedText<48> text;
+  text << "GPU";
+  for (size_t i = 0; i < sizeof uuid.bytes; ++i) {
+    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text << '-';
+    text.append_digits(static_cast<uint8_t>(uuid.bytes[i]), 16, 2);
+  }
+  set_field(device.uuid, text.view());
+}
+
+void describe_visible(void* driver, SymbolLookup lookup, int ordinal, wire::Device& device) {
+  device = {{}, ordinal, -1};
+  CUdevice handle = ordinal;
+  DRIVER(cuDeviceGet, &handle, ordinal);
+  const auto attribute = [&](CUdevice_attribute which) {
+    int value = 0;
+    DRIVER(cuDeviceGetAttribute, &value, which, handle);
+    return value;
+  };
+  device.sm = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10 +
+              attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  device.pageable_access = attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS);
+  device.integrated = attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED);
+  set_pci_address(device, attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID), attribute(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID),
+                  attribute(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID));
+  DRIVER(cuDeviceTotalMem_v2, &device.total_bytes, handle);
+  DRIVER(cuDeviceGetName, +device.name, static_cast<int>(sizeof device.name - 1), handle);
+  if (CUuuid uuid{}; DRIVER(cuDeviceGetUuid_v2, &uuid, handle) ||
+                     call<decltype(cuDeviceGetUuid_v2)>(lookup, driver, "cuDeviceGetUuid", &uuid, handle)) {
+    set_uuid(device, uuid);
+  }
+}
+
+// Gives visible devices their nvidia-smi index. False if this GPU is hidden.
+bool match_visible(const wire::Device& physical, std::span<wire::Device> visible) {
+  for (wire::Device& device : visible) {
+    if (field_text(device.uuid) != field_text(physical.uuid)) continue;
+    device.smi_index = physical.smi_index;
+    device.partition = 0;
+    return true;
+  }
+  bool matched = false;
+  for (wire::Device& device : visible) {
+    if (device.smi_index >= 0 || field_text(device.pci_bus_id) != field_text(physical.pci_bus_id)) continue;
+    device.smi_index = physical.smi_index;
+    if (device.uuid[0] == '\0') {
+      set_field(device.uuid, field_text(physical.uuid));
+    } else if (physical.uuid[0] != '\0') {
+      device.partition = 1;
+      std::copy_n("MIG", 3, device.uuid);
+    }
+    matched = true;
+  }
+  return matched;
+}
+
+}  // namespace
+
+// The library is never closed: it may have started threads, and the job may be using it.
+Nvml::Nvml(SymbolLookup lookup) : lookup_(lookup), library_(dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_LOCAL)) {
+  if (library_ == nullptr) dlerror();
+  initialised_ = NVML(nvmlInit_v2);
+  if (unsigned count = 0; initialised_ && NVML(nvmlDeviceGetCount_v2, &count)) count_ = static_cast<int>(count);
+}
+
+Nvml::~Nvml() {
+  if (initialised_) NVML(nvmlShutdown);
+}
+
+bool Nvml::describe(int index, wire::Device& device) const {
+  device = {{}, wire::kNoDevice, index};
+  nvmlDevice_t handle{};
+  if (!NVML(nvmlDeviceGetHandleByIndex_v2, index, &handle)) return false;
+  if (char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE]{}; NVML(nvmlDeviceGetUUID, handle, +uuid, sizeof uuid)) {
+    set_field(device.uuid, field_text(uuid));
+  }
+  NVML(nvmlDeviceGetName, handle, +device.name, sizeof device.name);
+  if (int major = 0, minor = 0; NVML(nvmlDeviceGetCudaComputeCapability, handle, &major, &minor)) {
+    device.sm = major * 10 + minor;
+  }
+  if (nvmlPciInfo_t pci{}; NVML(nvmlDeviceGetPciInfo_v3, handle, &pci)) {
+    set_pci_address(device, pci.domain, pci.bus, pci.device);
+  }
+  if (nvmlMemory_t memory{}; NVML(nvmlDeviceGetMemoryInfo, handle, &memory)) device.total_bytes = memory.total;
+  return true;
+}
+
+void Nvml::driver_release(std::span<char> text) const {
+  if (initialised_) NVML(nvmlSystemGetDriverVersion, text.data(), text.size());
+}
+
+std::span<wire::MemoryHolder> Nvml::memory(int index, wire::MemoryState& state,
+                                           std::span<wire::MemoryHolder> holders) const {
+  nvmlDevice_t handle{};
+  if (!available() || index < 0 || !NVML(nvmlDeviceGetHandleByIndex_v2, index, &handle)) return {};
+  if (nvmlMemory_t memory{}; NVML(nvmlDeviceGetMemoryInfo, handle, &memory)) {
+    state.total_bytes = memory.total;
+    state.used_bytes = memory.used;
+  }
+  nvmlProcessInfo_t processes[64]{};
+  unsigned count = std::size(processes);
+  if (!NVML(nvmlDeviceGetComputeRunningProcesses_v3, handle, &count, +processes)) return {};
+  holders = holders.first(std::min({size_t{count}, holders.size(), std::size(processes)}));
+  for (size_t i = 0; i < holders.size(); ++i) {
+    const bool known = processes[i].usedGpuMemory != static_cast<unsigned long long>(NVML_VALUE_NOT_AVAILABLE);
+    holders[i] = {known ? processes[i].usedGpuMemory : 0, processes[i].pid};
+  }
+  return holders;
+}
+
+void take_inventory(void* driver, SymbolLookup lookup, const Nvml& nvml, Inventory& inventory) {
+  if (!DRIVER(cuDeviceGetCount, &inventory.cuda_count)) inventory.cuda_count = 0;
+  inventory.count = inventory.visible = std::clamp(inventory.cuda_count, 0, wire::kMaxDevices);
+  for (int ordinal = 0; ordinal < inventory.visible; ++ordinal) {
+    describe_visible(driver, lookup, ordinal, inventory.devices[ordinal]);
+  }
+  for (int index = 0; index < std::min(nvml.count(), wire::kMaxDevices); ++index) {
+    wire::Device& physical = inventory.devices[inventory.count];
+    const bool described = nvml.describe(index, physical);
+    if (!described || !match_visible(physical, {inventory.devices, static_cast<size_t>(inventory.visible)})) {
+      ++inventory.count;
+    }
+  }
+}
+
+}  // namespace gputrace

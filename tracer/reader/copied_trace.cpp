@@ -1,0 +1,128 @@
+#include "tracer/reader/copied_trace.hpp"
+
+#include <algorithm>
+#include <thread>
+
+#include "tracer/format/copy.hpp"
+
+namespace gputrace {
+namespace {
+
+// What is caught in the middle of a write is usually whole a moment later.
+template <class Read, class IsWhole>
+bool read_until_whole(int& retries_left, Read read, IsWhole is_whole) {
+  for (; !is_whole(); read()) {
+    if (retries_left-- <= 0) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
+}
+
+class CopiedTrace {
+ public:
+  CopiedTrace(const ReadAt& read, uint64_t length) : read_(read), length_(std::min(length, wire::kLargestFile)) {}
+
+  bool read_header(wire::CopyHeader& copy) {
+    const auto read = [&] { read_(0, {reinterpret_cast<char*>(&copy), sizeof copy}); };
+    read();
+    if (copy.magic != wire::kCopyMagic) return false;
+    torn |= !read_until_whole(retries_left_, read, [&] { return copy.checksum == wire::checksum_of(copy); });
+    return true;
+  }
+
+  // Blanks all chunks but an unbroken run of the newest and those that are owned, and counts the others as overwritten.
+  void read_ring(wire::CopyHeader& copy, wire::RingIndex index) {
+    wire::Ring& ring = copy.header.rings[index];
+    if (ring.chunk_size <= sizeof(wire::Chunk) || ring.chunk_size % 8 != 0 || ring.region.offset >= length_) return;
+    const uint64_t count = std::min<uint64_t>(
+        {ring.tickets, ring.chunk_count, std::min(ring.region.size, length_ - ring.region.offset) / ring.chunk_size});
+    std::vector<char>& bytes = rings_[index];
+    bytes.resize(count * ring.chunk_size);
+    read_(ring.region.offset, bytes);
+    const auto chunk_at = [&](uint64_t i) { return reinterpret_cast<wire::Chunk*>(&bytes[i * ring.chunk_size]); };
+
+    uint64_t floor = copy.rings[index].floor;
+    for (uint64_t i = 0; i < count; ++i) {
+      wire::Chunk& chunk = *chunk_at(i);
+      const bool whole = read_until_whole(
+          retries_left_,
+          [&] {
+            read_(ring.region.offset + i * ring.chunk_size, {reinterpret_cast<char*>(&chunk), ring.chunk_size});
+          },
+          [&] {
+            return (chunk.generation == 0 && chunk.owned == 0) ||
+                   (chunk.used <= ring.chunk_size - sizeof chunk && chunk.owned == wire::sealed_owner(chunk));
+          });
+      torn |= !whole;
+      if (whole && chunk.generation <= ring.tickets) continue;
+      // What the header says is here is gone, and older chunks would follow a gap.
+      floor = std::max(floor, ring.tickets - (ring.tickets - 1 - i) % ring.chunk_count);
+      chunk = {};
+    }
+
+    uint64_t records = copy.rings[index].records, launches = copy.rings[index].launches;
+    const wire::Chunk* oldest = nullptr;
+    for (uint64_t i = 0; i < count; ++i) {
+      wire::Chunk& chunk = *chunk_at(i);
+      if (chunk.generation <= floor && (chunk.owned & 1) == 0) chunk = {};
+      records -= std::min<uint64_t>(records, chunk.records);
+      launches -= std::min<uint64_t>(launches, chunk.launches);
+      if (chunk.generation > floor && chunk.used >= sizeof(wire::Event) &&
+          (oldest == nullptr || chunk.generation < oldest->generation)) {
+        oldest = &chunk;
+      }
+    }
+    ring.overwritten_records = records;
+    ring.overwritten_launches = launches;
+    if (index == wire::kCallRing && floor != 0) {
+      copy.header.packed_complete_since =
+          oldest != nullptr ? reinterpret_cast<const wire::Event*>(oldest + 1)->begin : UINT64_MAX;
+    }
+  }
+
+  // The file as it would be if nothing were under way.
+  size_t read_settled(const wire::Header& header, uint64_t offset, std::span<char> into) const {
+    if (offset < sizeof header)
+      return slice({reinterpret_cast<const char*>(&header), sizeof header}, offset).copy(into.data(), into.size());
+    for (size_t index = 0; index < wire::kRingCount; ++index) {
+      if (offset == header.rings[index].region.offset)
+        return std::string_view(rings_[index].data(), rings_[index].size()).copy(into.data(), into.size());
+    }
+    return read_(offset, into);
+  }
+
+  bool torn = false;
+
+ private:
+  const ReadAt& read_;
+  uint64_t length_;
+  int retries_left_ = 20;
+  std::vector<char> rings_[wire::kRingCount];
+};
+
+}  // namespace
+
+std::optional<Trace> read_copied_trace(const std::string& path, const ReadAt& read, uint64_t length,
+                                       const std::function<Liveness(const wire::Header&)>& liveness_of,
+                                       bool made_here) {
+  CopiedTrace file(read, length);
+  wire::CopyHeader copy{}, later{};
+  if (!file.read_header(copy)) return std::nullopt;
+  for (const wire::RingIndex index : {wire::kFailureRing, wire::kCollectiveRing, wire::kCallRing})
+    file.read_ring(copy, index);
+  if (file.read_header(later)) copy.header.definitions_used = later.header.definitions_used;
+
+  Liveness liveness = liveness_of(copy.header);
+  // Its last calls are still on their way, and without them it would seem to have been killed earlier than it was.
+  if (later.writer_gone != copy.writer_gone || later.header.ending != copy.header.ending) liveness = Liveness::kAlive;
+  // Like a pack, it shows the process as it was at one moment, by the process's own clock.
+  if (liveness == Liveness::kAlive) copy.header.packed_ns = std::max<int64_t>(copy.copied_ns, 1);
+  Trace trace(
+      path, [&](uint64_t offset, std::span<char> into) { return file.read_settled(copy.header, offset, into); }, length,
+      [&](const wire::Header&) { return liveness; });
+  trace.read_on_own_host = made_here || liveness == Liveness::kAlive;
+  trace.damaged |= file.torn && copy.writer_gone != 0;
+  return trace;
+}
+
+}  // namespace gputrace

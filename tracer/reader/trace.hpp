@@ -1,0 +1,152 @@
+// One process's trace, copied into memory. Everything is checked on the way in, so a damaged file is safe to read.
+#pragma once
+
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tracer/format/definitions.hpp"
+#include "tracer/format/events.hpp"
+#include "tracer/format/failures.hpp"
+#include "tracer/format/text.hpp"
+#include "tracer/inspect/process_status.hpp"
+
+namespace gputrace {
+
+// Input that cannot be used at all. The message names the cause.
+class InputError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// A checked event, with room behind it for the payload of its kind.
+struct Event : wire::Event {
+  template <class Payload>
+  const Payload& payload() const {
+    return *reinterpret_cast<const Payload*>(this + 1);
+  }
+  std::span<const wire::Operand> operands() const;
+  bool returned() const { return result != wire::kNotReturned; }
+  bool has(wire::EventFlags flag) const { return (flags & flag) != 0; }
+  bool has_handles() const {
+    return kind == wire::Kind::kGraphLaunch || (kind >= wire::Kind::kCreateStream && kind <= wire::Kind::kEndCapture);
+  }
+  bool has_ordinals() const { return kind >= wire::Kind::kSelectDevice && kind <= wire::Kind::kDisablePeer; }
+  bool is_span() const { return kind >= wire::Kind::kKernelRun && kind <= wire::Kind::kCloseRange; }
+  bool is_nccl() const { return api >> 8 == 2; }
+  bool is_runtime() const { return api >> 8 == 0; }
+  bool failed() const;
+};
+
+// A kernel's run or the edge of a range. These share the call ring, but are no calls, so rules do not meet them there.
+struct Span : wire::Event, wire::Span {};
+
+struct Failure {
+  wire::Failure head;
+  std::vector<wire::Value> values;
+  std::string type;
+  std::string message;
+  std::string cell;
+};
+
+template <class Record>
+struct Defined : Record {
+  wire::Id id;
+  std::string_view tail;
+
+  template <class Item>
+  std::vector<Item> items() const {
+    std::vector<Item> result(tail.size() / sizeof(Item));
+    if (!result.empty()) memcpy(result.data(), tail.data(), result.size() * sizeof(Item));
+    return result;
+  }
+};
+
+// Copies bytes of a trace file, and returns how many there were.
+using ReadAt = std::function<size_t(uint64_t offset, std::span<char> into)>;
+
+class Trace {
+ public:
+  // Throws InputError if not even the header can be used.
+  Trace(std::string path, const ReadAt& read, uint64_t length,
+        const std::function<Liveness(const wire::Header&)>& liveness_of);
+  Trace(Trace&&) = default;
+  Trace& operator=(Trace&&) = default;
+
+  template <class Record>
+  std::optional<Defined<Record>> find(wire::Id id) const {
+    const std::optional<std::string_view> body = body_of(id, Record::kType);
+    constexpr size_t kHead = std::is_empty_v<Record> ? 0 : sizeof(Record);
+    if (!body || body->size() < kHead) return std::nullopt;
+    Defined<Record> record{{}, id, body->substr(kHead)};
+    if constexpr (kHead != 0) memcpy(static_cast<Record*>(&record), body->data(), kHead);
+    return record;
+  }
+
+  // Not for texts and frames, which are only reached by id.
+  template <class Record>
+  std::vector<Defined<Record>> all() const {
+    std::vector<Defined<Record>> records;
+    for (const auto& [type, id] : listed_) {
+      if (type != Record::kType) continue;
+      if (auto record = find<Record>(id)) records.push_back(*record);
+    }
+    return records;
+  }
+
+  std::string_view text(wire::Id id) const;
+  std::string_view api_name(const Event& event) const;
+  int64_t time_ns(uint64_t ticks) const;
+  bool has(wire::HeaderFlags flag) const { return (header.flags & flag) != 0; }
+
+  // Frees all but the newest events, each thread's last few, and those that the writer kept.
+  void keep_latest(size_t most_calls, size_t most_collectives);
+  // Zeroes the frames that nothing refers to any more, so that they compress to nothing and all ids stay valid.
+  void blank_unused_frames();
+  // False if it met a damaged record.
+  bool for_each_definition(const std::function<void(wire::Id, wire::Type, std::span<char> body)>& visit);
+  // Appends whole records. The first gets the id of the present end, rounded up to 8 bytes.
+  void add_definitions(std::string_view records);
+  // A trace file that holds just what this one now does.
+  std::string serialise() const;
+
+  std::string path;
+  wire::Header header{};
+  Liveness liveness = Liveness::kUnknown;
+  int64_t read_ns = 0;            // When the copy was made, or the pack.
+  bool read_on_own_host = false;  // So read_ns is by the writer's clock.
+  uint64_t missing_bytes = 0;
+  bool damaged = false;
+  uint64_t launches = 0;
+  std::vector<char> definitions;
+  std::vector<wire::Allocation> allocations;
+  std::vector<Failure> failures;
+  // Oldest first. Between the kept events and `complete_since`, calls are missing.
+  std::vector<const Event*> calls;
+  std::vector<const Event*> collectives;  // With the other NCCL calls.
+  std::vector<Span> spans;
+  uint64_t complete_since = 0;
+
+ private:
+  std::optional<std::string_view> body_of(wire::Id id, wire::Type type) const;
+  void index_definitions();
+  std::vector<std::string_view> read_chunks(const ReadAt& read, uint64_t length, wire::RingIndex index);
+  void read_events(const ReadAt& read, uint64_t length, wire::RingIndex index, std::vector<const Event*>& events);
+  void read_failures(const ReadAt& read, uint64_t length);
+  void add_kept_events();
+
+  std::vector<std::pair<wire::Type, wire::Id>> listed_;
+  std::string_view api_names_;
+  std::unique_ptr<char[]> rings_[wire::kRingCount];
+};
+
+// Throws InputError unless the bytes start a trace that this version can read.
+wire::Header parse_header(const std::string& path, std::string_view start);
+
+}  // namespace gputrace

@@ -1,0 +1,11 @@
+// GPUTRACE_KEEP: removes the traces of old runs.
+#pragma once
+
+#include "tracer/writer/trace_folder.hpp"
+
+namespace gputrace {
+
+// Spares the newest `keep` runs, live ones, files that somebody renamed, and the first failure of a crash loop.
+void remove_old_runs(const TraceFolder& names, int folder, const wire::Identity& own, unsigned keep);
+
+}  // namespace gputrace

@@ -1,0 +1,134 @@
+#include "tracer/writer/run_identity.hpp"
+
+#include "tracer/format/hash.hpp"
+#include "tracer/inspect/process_status.hpp"
+#include "tracer/writer/clock.hpp"
+
+namespace gputrace {
+namespace {
+
+struct RankVariables {
+  const char* rank;
+  const char* local_rank;
+  const char* world_size;
+};
+
+// Innermost launcher first: torchrun under srun inherits Slurm's variables, which then describe the node.
+constexpr RankVariables kLaunchers[] = {
+    {"RANK", "LOCAL_RANK", "WORLD_SIZE"},
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"},
+    {"PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE"},
+    {"SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS"},
+};
+
+int number_in(std::string_view name) { return std::max(parse_integer(variable_text(name)).value_or(-1), -1); }
+
+const RankVariables* launcher_variables() {
+  for (const RankVariables& names : kLaunchers) {
+    // Every batch script has SLURM_PROCID=0, and is no rank for that.
+    const bool lone_task = &names == std::end(kLaunchers) - 1 && number_in(names.world_size) < 2;
+    if (number_in(names.rank) >= 0 && !lone_task) return &names;
+  }
+  return nullptr;
+}
+
+bool file_contains(const char* path, std::string_view needle) {
+  const Descriptor file(open(path, O_RDONLY | O_CLOEXEC));
+  char buffer[2048];
+  size_t carried = 0;
+  for (ssize_t size = 0; file && (size = read(file.get(), buffer + carried, sizeof buffer - carried)) > 0;) {
+    const std::string_view text(buffer, carried + size);
+    if (contains(text, needle)) return true;
+    carried = std::min(text.size(), needle.size());
+    memmove(buffer, text.end() - carried, carried);
+  }
+  return false;
+}
+
+// These start one job after another, each in a process group of its own.
+bool starts_separate_jobs(std::string_view name) {
+  for (const std::string_view host : {"bash", "sh", "dash", "zsh", "fish", "ksh", "csh", "tcsh", "sshd", "screen"}) {
+    if (name == host) return true;
+  }
+  return name.starts_with("tmux") || name.starts_with("jupyter");
+}
+
+// The run is named after the outermost ancestor that has the shim loaded.
+void identify_run(wire::Identity& identity, ProcessStatus root) {
+  int root_pid = identity.pid;
+  for (int depth = 0; depth < 32 && root.parent > 0; ++depth) {
+    const auto parent = process_status(root.parent);
+    if (!parent || (parent->group != root.group && starts_separate_jobs(parent->name))) break;
+    // The environment is quick to read, but a process that sets its title wipes it.
+    if (!file_contains(proc_path(root.parent, "environ").c_str(), "libgputrace") &&
+        !file_contains(proc_path(root.parent, "maps").c_str(), "libgputrace")) {
+      break;
+    }
+    root_pid = root.parent;
+    root = *parent;
+  }
+  const int64_t boot_ns = clock_ns(CLOCK_REALTIME) - clock_ns(CLOCK_BOOTTIME);
+  identity.run_started_ns = boot_ns + static_cast<int64_t>(root.start) * (1'000'000'000 / sysconf(_SC_CLK_TCK));
+
+  FixedText<96> id = shared_run_id();
+  if (id.empty()) {
+    const uint64_t machine = hash_text(identity.host, hash_text(identity.boot_id, identity.pid_namespace));
+    (id << root_pid << '-').append_digits(mix(machine, root.start) & 0xffffff, 16, 6);
+  }
+  set_field(identity.run_id, id.view());
+}
+
+}  // namespace
+
+FixedText<96> shared_run_id() {
+  FixedText<96> id;
+  if (!variable_text("GPUTRACE_RUN_ID").empty()) {
+    id << variable_text("GPUTRACE_RUN_ID");
+  } else if (number_in("SLURM_STEP_NUM_TASKS") > 1) {
+    id << variable_text("SLURM_JOB_ID") << '.' << variable_text("SLURM_STEP_ID");
+    if (number_in("SLURM_RESTART_COUNT") > 0) id << '.' << variable_text("SLURM_RESTART_COUNT");
+  } else if (number_in("OMPI_COMM_WORLD_SIZE") > 1 && variable("PMIX_NAMESPACE") != nullptr) {
+    id << variable_text("PMIX_NAMESPACE");
+  }
+  return id;
+}
+
+bool has_rank_variable() { return launcher_variables() != nullptr; }
+
+bool was_started_as_rank() {
+  const RankVariables* names = launcher_variables();
+  if (names == nullptr) return false;
+  FixedText<64> entry;
+  entry << '\0' << names->rank << '=' << variable_text(names->rank) << '\0';
+  return !file_contains(proc_path(getppid(), "environ").c_str(), entry.view());
+}
+
+void identify_rank(wire::Identity& identity) {
+  const RankVariables* names = launcher_variables();
+  identity.rank = names != nullptr ? number_in(names->rank) : -1;
+  identity.local_rank = number_in(names != nullptr ? names->local_rank : "LOCAL_RANK");
+  identity.world_size = names != nullptr ? number_in(names->world_size) : -1;
+  identity.attempt = std::max(number_in("TORCHELASTIC_RESTART_COUNT"), 0);
+  // torchrun's own id is no run id: people give the same one to every run.
+  if (variable("MASTER_ADDR") != nullptr && identity.world_size > 1) {
+    identity.rendezvous = identity.world_size;
+    for (const char* name : {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}) {
+      identity.rendezvous = hash_text(variable_text(name), identity.rendezvous);
+    }
+  }
+}
+
+void identify_process(wire::Identity& identity) {
+  identify_machine(identity);
+  identity.pid = getpid();
+  identity.parent_pid = getppid();
+  identity.nonce = mix(clock_ns(CLOCK_REALTIME), identity.pid);
+  ProcessStatus without_proc{};
+  without_proc.start = clock_ns(CLOCK_BOOTTIME) / (1'000'000'000 / sysconf(_SC_CLK_TCK));
+  const ProcessStatus self = process_status(identity.pid).value_or(without_proc);
+  identity.process_start = self.start;
+  identify_run(identity, self);
+  identify_rank(identity);
+}
+
+}  // namespace gputrace
