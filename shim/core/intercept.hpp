@@ -1,0 +1,105 @@
+// Runs a real call between the steps of its recorder. A recorder has some of these members:
+//
+//   enter(Call&)       before the call, so that one that never returns still shows
+//   leave(Call&)       after it
+//   wanted(result)     instead of enter: leave runs only if this says so, or the call failed
+//   nested(result)     when another wrapped call made this one; it gets no event of its own
+//   passing()          the same, but before the call, which can then be a jump
+//   Shortcut           a type whose enter and leave stand in for the recorder's, if its enter says so
+//   always(result)     whether or not anything is being recorded
+#pragma once
+
+#include "shim/core/call.hpp"
+
+namespace gputrace::shim {
+
+struct Checked {
+  Kind kind = Kind::kOther;
+
+  static bool wanted(int) { return false; }
+  void leave(Call& call) const {
+    if (call.failed()) call.open(kind);
+  }
+};
+
+template <class Recorder>
+[[gnu::noinline]] void record_afterwards(Entry entry, Recorder recorder, int result, Level outer) {
+  const Restore keep_errno(errno);
+  if (!recording() && !start_recording()) return;
+  const Restore level(this_thread.level, Level::kShim);
+  Call call(entry, outer);
+  call.result = result;
+  call.timed = false;
+  recorder.leave(call);
+  call.finish();
+}
+
+template <Level kLevel, class Recorder, class Invoke>
+[[gnu::noinline]] auto record_around(const Entry& entry, Recorder& recorder, Invoke invoke, Level outer) {
+  if (!recording() && !start_recording()) [[unlikely]]
+    return invoke();
+  int& error_number = errno;
+  int saved_error = error_number;
+  this_thread.level = Level::kShim;
+  Call call(entry, outer);
+  recorder.enter(call);
+  this_thread.level = kLevel;
+  error_number = saved_error;
+  const auto result = invoke();
+  // A child that the call forked comes back through here too.
+  if (this_thread.id != 0) [[likely]] {
+    saved_error = error_number;
+    this_thread.level = Level::kShim;
+    call.result = result;
+    if constexpr (requires { recorder.leave(call); }) recorder.leave(call);
+    call.finish();
+    error_number = saved_error;
+  }
+  this_thread.level = outer;
+  return result;
+}
+
+// Inlined into each wrapper, so that a call which is only passed on costs a few instructions.
+template <Library library, class Recorder, class Invoke>
+[[gnu::always_inline]] inline auto intercept(const Entry& entry, Recorder recorder, Invoke invoke) {
+  constexpr Level kLevel = library == Library::kNccl ? Level::kNccl : Level::kCuda;
+  using Result = decltype(invoke());
+  const Level outer = this_thread.level;
+
+  if constexpr (std::is_void_v<Result>) {
+    invoke();
+    recorder.always();
+  } else if constexpr (requires { recorder.always(Result()); }) {
+    const Result result = invoke();
+    recorder.always(result);
+    return result;
+  } else if (outer >= kLevel) {
+    if constexpr (requires { recorder.nested(0); }) {
+      const Result result = invoke();
+      if (recording()) recorder.nested(result);
+      return result;
+    }
+    if constexpr (requires { recorder.passing(); }) recorder.passing();
+    return invoke();
+  } else if constexpr (requires { recorder.wanted(0); }) {
+    this_thread.level = kLevel;
+    const Result result = invoke();
+    this_thread.level = outer;
+    const bool failed = result != 0 && static_cast<int>(result) != cuda_result::kNotReady;
+    if (failed || !session.cuda_ready.load(kRelaxed) || recorder.wanted(result)) {
+      record_afterwards(entry, recorder, result, outer);
+    }
+    return result;
+  } else {
+    if constexpr (requires { typename Recorder::Shortcut; }) {
+      if (wire::Event* event = Recorder::Shortcut::enter(entry, recorder, outer)) [[likely]] {
+        const Result result = invoke();
+        Recorder::Shortcut::leave(entry, recorder, *event, result, outer);
+        return result;
+      }
+    }
+    return record_around<kLevel>(entry, recorder, invoke, outer);
+  }
+}
+
+}  // namespace gputrace::shim

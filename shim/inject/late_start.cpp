@@ -1,0 +1,78 @@
+// Recording in a process that was started without the shim. A thread of our own does the work, so the job's calls are
+// restored whatever becomes of the tool.
+#include <pthread.h>
+
+#include "shim/core/background_thread.hpp"
+#include "shim/core/session.hpp"
+#include "shim/cuda/machine.hpp"
+#include "shim/cupti/subscription.hpp"
+#include "shim/inject/imports.hpp"
+#include "shim/python/interpreter.hpp"
+#include "tracer/format/snapshot.hpp"
+#include "tracer/inspect/injection.hpp"
+
+namespace gputrace::shim {
+
+extern "C" {
+[[gnu::visibility("default")]] Injection gputrace_injection;
+}
+
+namespace {
+
+constexpr timespec kTick{0, 10'000'000};
+constexpr int kTicksPerScan = 25, kTicksWithoutBeat = 300;
+
+bool start_late() {
+  if (recording()) return true;
+  find_python();
+  if (const Note note; note) {
+    set_field(session.writer.header().identity.run_id, field_text(gputrace_injection.run_id));
+    session.writer.define(wire::LateStart{});
+  }
+  return start_recording();
+}
+
+// A job whose calls all go through pointers that it looked up earlier never reaches a wrapper, which would note this.
+void look_for_cuda() {
+  if (!session.cuda_ready) note_initialisation({.api = static_cast<int>(Library::kDriver) * kApisPerLibrary}, 0);
+}
+
+void* record_until_stopped(void*) {
+  Injection& shared = gputrace_injection;
+  if (!start_late()) return store_release(shared.state, Injection::kFailed), nullptr;
+  start_cupti(field_text(shared.cupti), UnseenCalls::kRecord);
+  look_for_cuda();
+  redirect_imports();
+  store_release(shared.state, Injection::kRecording);
+  uint32_t last_beat = 0;
+  for (int tick = 1, silent = 0; load_acquire(shared.stop) == 0 && silent < kTicksWithoutBeat; ++tick) {
+    nanosleep(&kTick, nullptr);
+    const uint32_t beat = load_acquire(shared.heartbeat);
+    silent = std::exchange(last_beat, beat) == beat ? silent + 1 : 0;
+    if (tick % kTicksPerScan == 0) look_for_cuda(), redirect_imports();
+  }
+  restore_imports();
+  stop_cupti();
+  if (const Note note; note) session.writer.update_clock();
+  store_release(shared.state, Injection::kIdle);
+  return nullptr;
+}
+
+// The thread does not live on in a forked child, so nothing there would end the redirection.
+void stop_in_child() {
+  if (std::exchange(gputrace_injection.state, Injection::kIdle) != Injection::kIdle) session.phase = Phase::kOff;
+}
+
+[[gnu::constructor]] void announce_load() { store_release(gputrace_injection.state, Injection::kIdle); }
+
+}  // namespace
+
+// Runs on a borrowed thread of the job.
+extern "C" [[gnu::visibility("default")]] void gputrace_inject() {
+  auto idle = Injection::kIdle;
+  if (!std::atomic_ref(gputrace_injection.state).compare_exchange_strong(idle, Injection::kStarting)) return;
+  if (static bool watches_forks; !std::exchange(watches_forks, true)) pthread_atfork(nullptr, nullptr, stop_in_child);
+  if (!start_background_thread(record_until_stopped)) store_release(gputrace_injection.state, Injection::kFailed);
+}
+
+}  // namespace gputrace::shim

@@ -1,0 +1,64 @@
+#include "shim/nvtx/discovery.hpp"
+
+#include <dlfcn.h>
+
+#include "shim/core/session.hpp"
+#include "shim/nvtx/ranges.hpp"
+#include "shim/resolve/loader.hpp"
+#include "tracer/writer/settings.hpp"
+
+namespace gputrace::shim::nvtx {
+namespace {
+
+using Getenv = char*(const char*);
+std::atomic<Getenv*> next_getenv;
+
+// Not on first use, as with other hooks: allocators call getenv while they start, and dlsym may allocate.
+[[gnu::constructor]] void find_next_getenv() {
+  next_getenv = reinterpret_cast<Getenv*>(find_symbol(RTLD_NEXT, "getenv"));
+}
+
+// NVTX goes straight on to dlopen(value, RTLD_LAZY). A program that only wants to know of a profiler does not.
+bool opens_the_answer(const void* return_address) {
+#if defined(__x86_64__)
+  constexpr std::string_view kLoadLazy("\xbe\x01\0\0\0", 5);  // mov $1, %esi
+  char bytes[96];
+  const std::string_view code(bytes, read_safely(return_address, bytes));
+  std::string_view next = slice(slice(code, code.find(kLoadLazy)), kLoadLazy.size());
+  const bool moves_path = next.starts_with("\x48\x89") || next.starts_with("\x4c\x89");  // mov REGISTER, ...
+  if (moves_path) next = slice(next, 3);
+  return next.starts_with("\xe8") || next.starts_with("\xff\x15");  // call
+#else
+#error "Port this: recognise a call with RTLD_LAZY as its second argument."
+#endif
+}
+
+// NCCL opens a range in every collective, and those are recorded already.
+bool is_nccl(const void* code) {
+  const auto object = object_holding(code);
+  return object && base_name(object->path).starts_with("libnccl");
+}
+
+[[gnu::noinline]] const char* tool_for(const void* caller) {
+  const Restore keep_errno(errno);
+  if (session.phase == Phase::kOff || recording_disabled() || !opens_the_answer(caller) || is_nccl(caller))
+    return nullptr;
+  return shim_object().path;
+}
+
+}  // namespace
+
+bool asks_for_tool(void* handle, const char* name) {
+  return handle != RTLD_DEFAULT && strcmp(name, kToolEntry) == 0 && handle == LibraryHandle(shim_object().path).get();
+}
+
+void* tool_entry(void*, const char*) { return reinterpret_cast<void*>(&attach); }
+
+extern "C" [[gnu::visibility("default")]] char* getenv(const char* name) noexcept {
+  Getenv* next = next_getenv.load(kRelaxed);
+  const char* value = next != nullptr ? next(name) : variable(name);
+  if (value == nullptr && strcmp(name, kToolVariable) == 0) value = tool_for(__builtin_return_address(0));
+  return const_cast<char*>(value);
+}
+
+}  // namespace gputrace::shim::nvtx

@@ -1,0 +1,107 @@
+#include "shim/python/exceptions.hpp"
+
+#include "shim/core/session.hpp"
+#include "shim/python/cells.hpp"
+#include "shim/python/variables.hpp"
+#include "shim/stacks/python_stack.hpp"
+
+namespace gputrace::shim {
+namespace {
+
+constexpr size_t kDeepest = 128;
+constexpr size_t kLongestChain = 100'000;
+constexpr int kMostCauses = 2;
+
+// After with_traceback(None), an exception holds None in place of one.
+bool is_traceback(const PyObject* object) { return object != nullptr && type_name(object) == "traceback"; }
+
+const PyObject* next_entry(const PyObject* traceback) {
+  return is_traceback(traceback) ? field<PyObject*>(traceback, python_offset::kTracebackNext) : nullptr;
+}
+
+// The innermost frames, outermost first.
+std::span<TracebackFrame> read_frames(const PyObject* traceback, TracebackFrame (&frames)[kDeepest]) {
+  const PythonLayout& layout = *python.layout;
+  size_t length = 0;
+  for (const PyObject* entry = traceback; is_traceback(entry) && length < kLongestChain; entry = next_entry(entry))
+    ++length;
+  for (; length > kDeepest; --length) traceback = next_entry(traceback);
+  size_t count = 0;
+  for (; count < length; traceback = next_entry(traceback)) {
+    PyObject* object = field<PyObject*>(traceback, python_offset::kTracebackFrame);
+    const void* data = layout.has_frame_objects_only() ? object : field<const void*>(object, layout.frame_object_data);
+    PyObject* code = untagged(field<uint64_t>(data, layout.frame_code));
+    const wire::Id id = python_frame_id(count == 0 ? 0 : frames[count - 1].id, code,
+                                        field<int>(traceback, python_offset::kTracebackInstruction));
+    frames[count++] = {object, data, code, id};
+  }
+  return {frames, count};
+}
+
+void record(const Note& note, wire::FailureKind kind, PyObject* exception, PyObject* traceback, int causes_left) {
+  if (causes_left > 0) {
+    const Reference cause(python.exception_cause(exception));
+    const Reference context(python.exception_context(exception));
+    if (PyObject* earlier = cause != nullptr ? cause : context; is_a(earlier, Family::kException)) {
+      record(note, wire::FailureKind::kCause, earlier, Reference(python.exception_traceback(earlier)), causes_left - 1);
+    }
+  }
+  // Too large for a small thread stack; the note makes this thread the only user.
+  static TracebackFrame frame_storage[kDeepest];
+  static wire::Value value_storage[wire::kMaxValues];
+  const std::span<TracebackFrame> frames = read_frames(traceback, frame_storage);
+  std::string_view cell;
+  for (const TracebackFrame& frame : frames) {
+    if (cell.empty()) cell = cell_text(python_text<512>(field<PyObject*>(frame.code, python.layout->code_file)).view());
+  }
+  note.write_failure({.kind = kind, .site = {0, frames.empty() ? 0 : frames.back().id}},
+                     read_variables(frames, value_storage), type_name(exception), exception_message(exception).view(),
+                     kind == wire::FailureKind::kShown ? cell : "");
+}
+
+}  // namespace
+
+// From the arguments, because str() could run the user's code. Wrappers put the real error last, so keep both ends.
+FixedText<wire::kMaxMessage> exception_message(const PyObject* exception) {
+  constexpr size_t kHalf = wire::kMaxMessage / 2 - 8;
+  FixedText<wire::kMaxMessage> message;
+  const PyObject* arguments = field<PyObject*>(exception, python_offset::kExceptionArguments);
+  for (size_t index = 0; is_a(arguments, Family::kTuple) && index < std::min<size_t>(size_of(arguments), 4); ++index) {
+    PyObject* argument = item_of(arguments, index);
+    if (index != 0) message << ", ";
+    if (int overflow = 0; is_a(argument, Family::kInteger)) {
+      message << python.to_integer(argument, &overflow);
+    } else if (!is_a(argument, Family::kString)) {
+      message << '<' << type_name(argument) << '>';
+    } else if (size_of(argument) <= 2 * kHalf) {
+      message << python_text<wire::kMaxMessage>(argument).view();
+    } else {
+      message << python_text<kHalf>(argument).view() << "\n...\n"
+              << python_text<kHalf + 1>(argument, size_of(argument) - kHalf).view();
+    }
+  }
+  return message;
+}
+
+const PyObject* last_traceback_entry(const PyObject* traceback) {
+  for (size_t steps = 0; next_entry(traceback) != nullptr && steps < kLongestChain; ++steps)
+    traceback = next_entry(traceback);
+  return traceback;
+}
+
+void record_exception(wire::FailureKind kind, PyObject* exception, PyObject* traceback) {
+  // Late in its shutdown, asking Python for its modules is fatal.
+  if (python.is_initialised() == 0) return;
+  const Note note;
+  if (!note) return;
+  const Restore level(this_thread.level, Level::kShim);
+  // A collection here would run finalisers sooner than the job would have.
+  const bool was_collecting = python.disable_gc != nullptr && python.disable_gc() != 0;
+  record(note, kind, exception, traceback, kMostCauses);
+  if (was_collecting) python.enable_gc();
+  if (kind == wire::FailureKind::kUncaught) session.writer.set_flag(wire::kUncaughtFailure);
+  // A rank's caught exception reaches a file only if the rank goes on to use CUDA, or to fail.
+  if (kind == wire::FailureKind::kUncaught || was_forked_after_init()) note.persist();
+}
+
+}  // namespace gputrace::shim

@@ -1,0 +1,56 @@
+// Native stacks, stored as a tree of return addresses. The reader turns them into names and lines.
+#pragma once
+
+#include "shim/api/api.hpp"
+#include "shim/core/containers.hpp"
+#include "shim/core/thread_state.hpp"
+#include "shim/resolve/loader.hpp"
+
+namespace gputrace::shim {
+
+// Loads the unwinder. Until then stacks are empty. Uses the dynamic loader, so call it outside any Note.
+void prepare_unwinder();
+
+wire::Id exact_native_stack();
+
+struct KnownStack {
+  static constexpr size_t kMostChecks = 12;
+
+  const KnownStack* next;
+  wire::Id id;
+  uint32_t checks;
+  struct {
+    uint64_t offset;
+    uint64_t address;
+  } expected[kMostChecks];
+
+  // In order, so that each slot read belongs to a frame that has just been shown to exist.
+  [[gnu::always_inline]] bool matches(const void* frame) const {
+    for (uint32_t i = 0; i < checks; ++i) {
+      if (*reinterpret_cast<const uint64_t*>(word(frame) + expected[i].offset) != expected[i].address) return false;
+    }
+    return true;
+  }
+};
+
+using StacksBySite = WordMap<const KnownStack*, 1 << 15>;
+extern StacksBySite stacks_by_site;
+
+wire::Id search_native_stacks(const Entry& entry, uint64_t key, bool has_python_stack);
+
+// Unwinds only if this call site, stack depth and the nearest callers have not been seen together before.
+[[gnu::always_inline]] inline wire::Id cached_native_stack(const Entry& entry, uint64_t variant,
+                                                           bool has_python_stack) {
+  // Thread-local storage lies at the top of a thread's stack, so this depth is the same in all threads but the first.
+  const uint64_t depth = word(&this_thread) - word(entry.frame);
+  const uint64_t key = (word(entry.return_address) ^ std::rotl(depth, 40)) + variant * 0x9e3779b97f4a7c15ULL +
+                       (uint64_t{unload_epoch.load(kRelaxed)} << 48);
+  const KnownStack* latest = stacks_by_site.find(key);
+  if (latest != nullptr && latest->matches(entry.frame)) [[likely]]
+    return latest->id;
+  return search_native_stacks(entry, key, has_python_stack);
+}
+
+wire::Id library_id(const LoadedObject& object);
+
+}  // namespace gputrace::shim
