@@ -1,0 +1,35 @@
+// Numbers, lists and names as a report words them.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace gputrace {
+
+// Whether the text holds any of these lower-case words, in any case.
+bool mentions(std::string_view text, std::initializer_list<std::string_view> words);
+// Whether a source line uses this identifier.
+bool uses_name(std::string_view line, std::string_view name);
+// The standard library, installed packages, system headers and generated code.
+bool is_installed(std::string_view path);
+
+std::string join(const std::vector<std::string>& parts, std::string_view separator = ", ", size_t most = 16);
+// "0, 2-3". A long list ends in a count.
+std::string ranges(std::vector<int> numbers);
+// "1 launch", "3 launches"
+std::string counted(uint64_t count, std::string_view singular, std::string_view plural = "");
+std::string byte_size(uint64_t bytes);
+std::string duration(int64_t nanoseconds);
+// The first line, cut to a width.
+std::string first_line(std::string_view text, size_t most = 200);
+std::string signal_name(int signal);
+// 13000 gives "13.0".
+std::string cuda_version(int version);
+std::string nccl_version(int version);
+
+}  // namespace gputrace

@@ -1,0 +1,45 @@
+#include "analyzers/describe/cpu_builds.hpp"
+#include "analyzers/describe/words.hpp"
+#include "analyzers/rule.hpp"
+#include "tracer/format/cuda_refusals.hpp"
+
+namespace gputrace {
+namespace {
+
+// The framework's own folder, from the frames that raised the exception.
+std::string folder_of(Diagnosis& diagnosis, const OpenIncident& open, std::string_view marker) {
+  for (const Frame& frame : diagnosis.locator.stack(open.process, open.incident.site(), true)) {
+    if (const size_t at = frame.file.rfind(marker); at != std::string::npos && is_installed(frame.file))
+      return frame.file.substr(0, at + marker.size() - 1);
+  }
+  return "";
+}
+
+void check(Diagnosis& diagnosis) {
+  for (const OpenIncident& open : diagnosis.open_incidents()) {
+    const std::string_view message = open.incident.message();
+    if (!refuses_cuda(message)) continue;
+    const bool is_pytorch = is_pytorch_without_cuda(message);
+    Finding finding = cpu_only_finding({is_pytorch ? Framework::kPyTorch : Framework::kJax,
+                                        folder_of(diagnosis, open, is_pytorch ? "/torch/" : "/jax/")});
+    finding.confidence = proven_if(is_pytorch);
+    finding.evidence.push_back(fmt::format("the job asked for a GPU, and got: {}", first_line(message)));
+    diagnosis.report(open, finding);
+  }
+}
+
+}  // namespace
+
+extern const Rule kCpuOnlyBuild{
+    .name = "cpu-only-build",
+    .meaning =
+        "The installed PyTorch, JAX or TensorFlow has no CUDA support at all, so no driver or setting can give it a "
+        "GPU. It is an error when a job fails on asking for one, and when `gputrace check` finds no other GPU "
+        "framework. A "
+        "job that runs on the CPU gets a note from `gputrace run`, and only on a machine with a GPU.",
+    .example = "torch 2.10.0+cpu: torch.cuda.is_available() is False, and .cuda() raises an AssertionError.",
+    .fix = "Install the framework's CUDA build, and confirm it with `gputrace check`.",
+    .data = "framework, folder",
+    .check = check};
+
+}  // namespace gputrace

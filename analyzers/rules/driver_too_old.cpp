@@ -1,0 +1,91 @@
+#include "analyzers/describe/toolkits.hpp"
+#include "analyzers/rule.hpp"
+
+namespace gputrace {
+namespace {
+
+bool is_driver_problem(int32_t result) {
+  return result == cuda_result::kInsufficientDriver || result == cuda_result::kStubLibrary ||
+         result == cuda_result::kDriverMismatch || result == cuda_result::kCompatUnsupported ||
+         result == cuda_result::kCallNeedsNewerDriver;
+}
+
+Finding describe_problem(const Process& process, const wire::Initialisation& start, int32_t result) {
+  Finding finding{.category = Category::kConfig, .merge_key = fmt::format("{}/{}", result, start.driver_version)};
+  const std::string release =
+      start.driver_release != 0 ? fmt::format(" {}", process.trace.text(start.driver_release)) : "";
+  if (result == cuda_result::kStubLibrary) {
+    finding.summary = "the libcuda.so that was loaded is the toolkit's stub, not a driver";
+    finding.fix = "take the toolkit's `stubs` folder out of LD_LIBRARY_PATH";
+  } else if (result == cuda_result::kDriverMismatch || result == cuda_result::kCompatUnsupported) {
+    finding.summary = fmt::format("libcuda (CUDA {}) does not work with the running kernel driver{}",
+                                  cuda_version(start.driver_version), release);
+    finding.fix =
+        "reboot if the driver was just updated; in a container, take /usr/local/cuda/compat out of the library path";
+  } else if (start.driver_version == 0) {
+    finding.summary = "there is no NVIDIA driver here: libcuda.so.1 could not be loaded";
+    finding.fix = "run on a machine with a GPU and its driver; start a container with --gpus all";
+  } else {
+    const auto needed = first_toolkit_with(&Toolkit::version, result == cuda_result::kCallNeedsNewerDriver
+                                                                  ? start.runtime_version
+                                                                  : start.runtime_version / 1000 * 1000);
+    finding.summary = fmt::format(
+        "the driver{} serves CUDA up to {}, but the program needs {}", release, cuda_version(start.driver_version),
+        start.runtime_version != 0 ? "CUDA " + cuda_version(start.runtime_version) : "a newer one");
+    finding.fix =
+        fmt::format("update the driver{}, or install a build of the program for CUDA {}",
+                    needed && start.runtime_version != 0 ? fmt::format(" to {} or later", needed->driver_branch) : "",
+                    cuda_version(start.driver_version));
+  }
+  const auto version = [](int number) { return number != 0 ? Fact::Value(cuda_version(number)) : Fact::Value(); };
+  finding.data = {{"driver_cuda_version", version(start.driver_version)},
+                  {"runtime_version", version(start.runtime_version)},
+                  {"result", result}};
+  return finding;
+}
+
+void check(Diagnosis& diagnosis) {
+  for (const auto& process : diagnosis.job.processes) {
+    const Incident* incident = diagnosis.open_incident(*process);
+    const bool call_says_so = incident != nullptr && incident->call != nullptr && !incident->call->is_nccl() &&
+                              is_driver_problem(incident->call->result);
+    const bool never_started =
+        !process->started && process->failed_start && is_driver_problem(process->failed_start->result);
+    if ((!call_says_so && !never_started) || process->start() == nullptr) continue;
+    const wire::Initialisation& start = process->failed_start ? *process->failed_start : *process->start();
+    Finding finding = describe_problem(*process, start, call_says_so ? incident->call->result : start.result);
+    if (call_says_so)
+      finding.evidence.push_back(
+          fmt::format("{} returned {}", describe(process->trace, *incident->call), result_name(*incident->call)));
+    if (call_says_so || (incident != nullptr && (incident->exception == nullptr ||
+                                                 mentions(incident->message(), {"cuda", "gpu", "nvidia", "driver"})))) {
+      if (incident->call == nullptr && incident->exception == nullptr) finding.place = {process.get(), start.site};
+      diagnosis.report({*process, *incident}, finding);
+      continue;
+    }
+    // Looking for a GPU on a machine that has none is what portable programs do.
+    finding.severity = start.driver_version == 0 && start.result == cuda_result::kInsufficientDriver
+                           ? Severity::kNote
+                           : Severity::kWarning;
+    finding.summary += "; the job went on without a GPU";
+    finding.culprits = {{process.get()}};
+    finding.place = {process.get(), start.site};
+    diagnosis.report(finding);
+  }
+}
+
+}  // namespace
+
+extern const Rule kDriverTooOld{
+    .name = "driver-too-old",
+    .meaning =
+        "CUDA could not start, because the driver is older than the program's runtime, is missing, is a stub, or does "
+        "not match the kernel module. Many programs then fall back to the CPU without a word; that is a warning, or a "
+        "note if the machine has no driver at all.",
+    .example = "PyTorch for CUDA 13 on driver 550: torch.cuda.is_available() is False.",
+    .fix =
+        "Update the driver (525 for CUDA 12, 580 for CUDA 13), or install a build for the CUDA version that it serves.",
+    .data = "driver_cuda_version, runtime_version, result",
+    .check = check};
+
+}  // namespace gputrace

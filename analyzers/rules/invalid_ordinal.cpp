@@ -1,0 +1,75 @@
+#include <algorithm>
+
+#include "analyzers/describe/ordinals.hpp"
+#include "analyzers/rule.hpp"
+
+namespace gputrace {
+namespace {
+
+void check(Diagnosis& diagnosis) {
+  for (const OpenIncident& open : diagnosis.open_incidents()) {
+    const Process& process = open.process;
+    const std::optional<BadOrdinal> bad = bad_ordinal(open);
+    if (!bad) continue;
+    const int count = process.device_count();
+    const wire::Id mask_id = process.start()->mask;
+    const std::string mask = first_line(process.trace.text(mask_id), 60);
+    Finding finding{.category = Category::kConfig, .evidence = {bad->evidence}};
+    const std::string valid = count == 1 ? "0" : fmt::format("0-{}", count - 1);
+    const auto meant = std::find_if(process.devices.begin(), process.devices.end(),
+                                    [&](const wire::Device& device) { return device.smi_index == bad->ordinal; });
+    if (count == 0) {
+      finding.summary =
+          mask_id != 0 ? fmt::format("the program needs a GPU, but CUDA_VISIBLE_DEVICES=\"{}\" hides all of them", mask)
+                       : "the program needs a GPU, but the driver shows none";
+      finding.fix = mask_id != 0
+                        ? "unset CUDA_VISIBLE_DEVICES, or list the GPUs to use in it"
+                        : "check nvidia-smi; ask the scheduler for a GPU, or start the container with --gpus all";
+    } else if (mask_id != 0 && meant != process.devices.end()) {
+      std::vector<int> indices;
+      for (const wire::Device& device : process.devices) indices.push_back(device.smi_index);
+      finding.summary = fmt::format("device id {} does not exist: CUDA_VISIBLE_DEVICES={} renumbers {} {} as {}",
+                                    bad->ordinal, mask, count == 1 ? "GPU" : "GPUs", ranges(indices), valid);
+      finding.evidence.push_back(
+          fmt::format("nvidia-smi's GPU {} is cuda:{} in this process", bad->ordinal, meant->ordinal));
+      finding.fix =
+          fmt::format("use {} in the program; nvidia-smi's numbers belong only in CUDA_VISIBLE_DEVICES", valid);
+    } else {
+      finding.summary = fmt::format("device id {} does not exist: this process sees {}, numbered {}", bad->ordinal,
+                                    counted(count, "GPU"), valid);
+      if (mask_id != 0)
+        finding.evidence.push_back(fmt::format("CUDA_VISIBLE_DEVICES={} gives {}", mask, ordinal_map(process.devices)));
+      finding.fix = fmt::format(
+          "use {}{}", valid,
+          process.physical.size() > process.devices.size() ? ", or list more GPUs in CUDA_VISIBLE_DEVICES" : "");
+      if (process.identity().local_rank == bad->ordinal) {
+        finding.fix = count == 1 && mask_id != 0
+                          ? "each task has been given one GPU, so use 0 and not the local rank"
+                          : fmt::format("start at most {} on each node", counted(count, "process", "processes"));
+      } else if (process.identity().rank == bad->ordinal && process.identity().local_rank >= 0) {
+        finding.fix =
+            fmt::format("choose the device by the local rank ({}), not the global one", process.identity().local_rank);
+      }
+    }
+    finding.data = {
+        {"ordinal", count != 0 ? Fact::Value(int64_t{bad->ordinal}) : Fact::Value()},
+        {"device_count", count},
+        {"mask", mask_id != 0 ? Fact::Value(std::string(process.trace.text(mask_id))) : Fact::Value()},
+        {"probably_meant", meant != process.devices.end() ? Fact::Value(int64_t{meant->ordinal}) : Fact::Value()}};
+    diagnosis.report(open, finding);
+  }
+}
+
+}  // namespace
+
+extern const Rule kInvalidOrdinal{
+    .name = "invalid-ordinal",
+    .meaning =
+        "The program asked for a device beyond those it can see. Visible GPUs are always numbered from 0, whatever "
+        "their numbers in CUDA_VISIBLE_DEVICES.",
+    .example = "CUDA_VISIBLE_DEVICES=4,5 with torch.cuda.set_device(5).",
+    .fix = "Use numbers from 0 in the program, and the local rank in a job on several nodes.",
+    .data = "ordinal, device_count, mask, probably_meant",
+    .check = check};
+
+}  // namespace gputrace

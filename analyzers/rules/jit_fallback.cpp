@@ -1,0 +1,47 @@
+#include "analyzers/model/code.hpp"
+#include "analyzers/rule.hpp"
+
+namespace gputrace {
+namespace {
+
+void check(Diagnosis& diagnosis) {
+  for (const auto& process : diagnosis.job.processes) {
+    std::set<std::pair<wire::Id, int>> modules_seen;
+    std::set<std::string> reported;
+    for (const auto& kernel : process->trace.all<wire::Kernel>()) {
+      const wire::Device* device = process->device(kernel.device);
+      if (device == nullptr || !modules_seen.emplace(kernel.module, device->sm).second) continue;
+      const DeviceCode code = code_of_kernel(process->trace, kernel.id);
+      const wire::Code* used = code.best_for(device->sm);
+      // Bare PTX comes from a program that compiles at run time by design.
+      if (!code.is_fat_binary || used == nullptr || used->kind != wire::CodeKind::kPtx ||
+          !reported.insert(code.owner).second)
+        continue;
+      diagnosis.report(
+          {.severity = Severity::kNote,
+           .category = Category::kConfig,
+           .summary =
+               fmt::format("{} has no machine code for sm_{}, so the driver compiles its PTX for compute_{} at start",
+                           code.owner_name(), device->sm, used->sm),
+           .fix = fmt::format("build with -gencode arch=compute_{0},code=sm_{0} for a faster start", device->sm),
+           .data = {{"library", code.owner},
+                    {"gpu", fmt::format("sm_{}", device->sm)},
+                    {"ptx", fmt::format("compute_{}", used->sm)}},
+           .culprits = {{process.get(), kernel.device}},
+           .merge_key = code.owner});
+    }
+  }
+}
+
+}  // namespace
+
+extern const Rule kJitFallback{.name = "jit-fallback",
+                               .meaning =
+                                   "A library runs on this GPU only because the driver compiles its PTX when it is "
+                                   "loaded. That works, but can add minutes to a start and may give slower code.",
+                               .example = "An extension built with -arch=sm_75 on an A100.",
+                               .fix = "Build machine code for the GPU.",
+                               .data = "library, gpu, ptx",
+                               .check = check};
+
+}  // namespace gputrace
