@@ -1,0 +1,53 @@
+// Python stacks, read from outside the interpreter's process.
+#pragma once
+
+#include "tools/attach/address_space.hpp"
+#include "tracer/inspect/python_layout.hpp"
+#include "tracer/reader/frames.hpp"
+
+namespace gputrace {
+
+// What leads to other threads' frames and to lines, which the shim gets from the interpreter's functions.
+// tests/programs/python_thread_offsets.c prints these rows from each version's headers.
+struct PythonThreadLayout {
+  int minor;
+  uint16_t runtime_interpreter;
+  uint16_t interpreter_threads;
+  uint16_t thread_next;
+  uint16_t thread_handle;
+  uint16_t code_first_line;
+  uint16_t code_line_table;
+};
+
+class RemotePython {
+ public:
+  struct Position {
+    uint64_t frame;
+    uint64_t code;
+    int offset;
+  };
+
+  RemotePython(const Target& target, const AddressSpace& space, const RemoteMemory& memory);
+
+  bool is_unsupported() const { return runtime_ != 0 && layout_ == nullptr; }
+  // By thread id, as the process itself numbers its threads.
+  std::map<int, uint64_t> thread_states() const;
+  // Innermost first. Quick enough for a pause; names and lines can wait until after it.
+  std::vector<Position> positions(uint64_t thread_state) const;
+  // Empty for the interpreter's own entry frames.
+  std::optional<Frame> resolve(const Position& position) const;
+  // Covers variables as well as positions, so a loop that is always caught on the same line still changes it.
+  uint64_t progress_fingerprint(uint64_t thread_state) const;
+
+ private:
+  std::string text(uint64_t string) const;
+  std::string dictionary_state(uint64_t dictionary) const;
+
+  const RemoteMemory& memory_;
+  uint64_t runtime_ = 0;
+  uint64_t code_type_ = 0;
+  const PythonLayout* layout_ = nullptr;
+  const PythonThreadLayout* threads_ = nullptr;
+};
+
+}  // namespace gputrace

@@ -1,0 +1,51 @@
+// A running process as /proc shows it, and the workers under a launcher.
+#pragma once
+
+#include <map>
+
+#include "tracer/reader/trace.hpp"
+
+namespace gputrace {
+
+// All the mappings of one file.
+struct MappedFile {
+  std::string path;  // As the process sees it.
+  uint64_t start;
+  uint64_t end;
+  std::string readable_path;  // Leads to the same file from here, also into another mount namespace.
+  bool has_code;
+  bool is_shared;
+};
+
+struct Target {
+  // Throws InputError, saying what to do, if the process is absent or may not be read.
+  explicit Target(int pid);
+
+  bool is_alive() const;
+  bool uses_gpu_libraries() const;
+  std::optional<std::string_view> variable(std::string_view name) const;
+
+  int pid;
+  wire::Identity identity{};
+  std::string arguments;                 // Each ended by NUL.
+  std::vector<std::string> environment;  // As it was at the start.
+  std::vector<MappedFile> files;
+  std::string trace_path;        // Empty if it is not writing a trace.
+  bool has_whole_trace = false;  // One that began with the process, and not with an injection.
+};
+
+// The processes that do the work of these, which may be launchers or wrappers. Throws InputError.
+std::vector<Target> find_workers(const std::vector<int>& pids);
+// This user's processes here that belong to the Slurm job and use a GPU.
+std::vector<int> processes_of_slurm_job(std::string_view job_id);
+std::vector<int> descendants_of(int pid);
+
+std::string read_proc(int pid, std::string_view entry);
+// The value of a line such as "Uid:\t0" in a status file.
+std::string_view status_field(std::string_view status, std::string_view name);
+std::vector<int> numbered_entries(const std::string& folder);
+
+// Why the kernel refuses to show or trace this process, and what would allow it.
+std::string explain_refusal(int pid);
+
+}  // namespace gputrace

@@ -1,0 +1,26 @@
+// Notices that a job has loaded a CPU-only framework. Such a job makes no CUDA call, and so leaves no trace.
+#pragma once
+
+#include <thread>
+
+#include "analyzers/describe/cpu_builds.hpp"
+
+namespace gputrace {
+
+class FrameworkLookout {
+ public:
+  // Reads the memory maps of the process and its descendants for two minutes, or until one has loaded the driver.
+  explicit FrameworkLookout(int pid);
+
+  // Call once the job has ended. Nothing if any part of it had CUDA.
+  std::optional<CpuOnlyBuild> finish();
+
+ private:
+  // False once more looks cannot change the answer.
+  bool look_at(int pid, int depth);
+
+  std::optional<CpuOnlyBuild> found_;
+  std::jthread thread_;
+};
+
+}  // namespace gputrace

@@ -1,0 +1,122 @@
+// For each communicator, its ranks against a window of its collectives.
+#include <algorithm>
+
+#include "analyzers/describe/ranks.hpp"
+#include "tools/html/sections.hpp"
+#include "tracer/format/agreement.hpp"
+
+namespace gputrace {
+namespace {
+
+constexpr size_t kMostGrids = 16;
+constexpr uint64_t kColumns = 28, kColumnsAfterMark = 6;
+// Any other cell is a call's index times four, plus its Progress.
+constexpr int kNotCalled = -1, kOverwritten = -2;
+
+uint64_t signature_of(const Operation& operation) {
+  return wire::signature(operation.kind, operation.count, operation.type, operation.reduction, operation.root);
+}
+
+std::pair<uint64_t, uint64_t> fewest_and_most(const Members& members) {
+  const auto [fewest, most] = std::minmax_element(members.begin(), members.end(), [](const Member* a, const Member* b) {
+    return a->record.collectives < b->record.collectives;
+  });
+  return {(*fewest)->record.collectives, (*most)->record.collectives};
+}
+
+// A digest covers all collectives so far, so the first to differ is the divergence, or the oldest trace of it.
+void mark_difference(Grid& grid) {
+  const Members& members = grid.communicator->members;
+  std::map<uint64_t, const Operation*> first_seen;
+  for (const Member* member : members) {
+    if (member->process->trace.header.dropped[wire::kDropCaptured] != 0) return;
+  }
+  for (const Member* member : members) {
+    for (const Operation& operation : member->collectives) {
+      if (grid.mark != Mark::kNone && operation.sequence > grid.marked) break;
+      const Operation& other = *first_seen.try_emplace(operation.sequence, &operation).first->second;
+      if (other.digest == operation.digest) continue;
+      const bool differs_here = signature_of(other) != signature_of(operation) ||
+                                (grid.mark == Mark::kDiffers && grid.marked == operation.sequence);
+      grid = {grid.communicator, differs_here ? Mark::kDiffers : Mark::kDiffersEarlier, operation.sequence,
+              operation.called_ns};
+    }
+  }
+}
+
+// Ranks of a live job are always at different places. That counts only if some wait, or all have left.
+void mark_absence(Grid& grid, const Roles& roles) {
+  const Members& members = grid.communicator->members;
+  const auto [fewest, most] = fewest_and_most(members);
+  const bool waited_for = std::any_of(roles.waits.begin(), roles.waits.end(),
+                                      [&](const Wait& wait) { return wait.communicator == grid.communicator; });
+  const bool all_left =
+      std::all_of(members.begin(), members.end(), [](const Member* member) { return member->process->succeeded(); });
+  if (fewest != most && (waited_for || all_left)) grid = {grid.communicator, Mark::kMissing, fewest + 1};
+}
+
+Json grid_json(const Grid& grid, const Roles& roles, Places& places) {
+  constexpr std::string_view kMarks[] = {"differs", "differs-earlier", "missing", "none"};
+  const Members& members = grid.communicator->members;
+  const uint64_t most = fewest_and_most(members).second;
+  const uint64_t last =
+      grid.mark == Mark::kNone ? most : std::min(most, std::max(grid.marked + kColumnsAfterMark, kColumns));
+  const uint64_t first = last > kColumns ? last - kColumns + 1 : 1;
+  const bool one_process = members.size() > 1 && members.front()->process == members.back()->process;
+  Dictionary calls;
+  Json rows = Json::array();
+  for (const Member* member : members) {
+    const Process& process = *member->process;
+    std::vector<int> cells;
+    for (uint64_t column = 0; column <= last - first; ++column) {
+      const Operation* operation = member->collective(first + column);
+      if (operation == nullptr) {
+        cells.push_back(first + column > member->record.collectives ? kNotCalled : kOverwritten);
+        continue;
+      }
+      const size_t call =
+          calls.index({describe(*operation), places.of(process, process.trace, operation->site),
+                       std::string(operation_name(operation->kind)), fmt::format("{:x}", signature_of(*operation))});
+      cells.push_back(static_cast<int>(call) * 4 + static_cast<int>(operation->progress));
+    }
+    rows.push_back({{"number", one_process ? member->record.device : process.rank.value_or(member->record.rank)},
+                    {"role", roles.of(process)},
+                    {"cells", cells}});
+  }
+  const Member& creator = *members.front();
+  return {{"size", grid.communicator->size},
+          {"created_at", places.of(*creator.process, creator.process->trace, creator.record.site)},
+          {"by_device", one_process},
+          {"total", most},
+          {"first", first},
+          {"mark", kMarks[static_cast<size_t>(grid.mark)]},
+          {"marked", grid.marked},
+          {"calls", calls.entries},
+          {"rows", rows}};
+}
+
+}  // namespace
+
+std::vector<Grid> plan_grids(const Report& report, const Roles& roles) {
+  std::vector<Grid> grids;
+  for (const Communicator& communicator : report.job->communicators) {
+    if (communicator.members.empty() || fewest_and_most(communicator.members).second == 0) continue;
+    Grid& grid = grids.emplace_back(Grid{&communicator});
+    if (report.has_problems()) mark_difference(grid);
+    if (report.has_problems() && grid.mark == Mark::kNone) mark_absence(grid, roles);
+  }
+  std::stable_sort(grids.begin(), grids.end(), [](const Grid& a, const Grid& b) {
+    return std::tuple(a.mark, a.marked_ns, b.communicator->size) <
+           std::tuple(b.mark, b.marked_ns, a.communicator->size);
+  });
+  return grids;
+}
+
+Json grids_json(const Report& report, const Roles& roles, const std::vector<Grid>& grids) {
+  Places places(report);
+  Json shown = Json::array();
+  for (size_t i = 0; i < std::min(grids.size(), kMostGrids); ++i) shown.push_back(grid_json(grids[i], roles, places));
+  return {{"total", grids.size()}, {"shown", shown}};
+}
+
+}  // namespace gputrace

@@ -1,0 +1,34 @@
+// Which run and attempt a command is about, and reading its traces.
+#pragma once
+
+#include "tracer/reader/catalogue.hpp"
+
+namespace gputrace {
+
+struct Choice {
+  std::vector<std::string> paths;
+  std::string run;
+  std::optional<int> attempt;
+};
+
+struct Selection {
+  std::string run;
+  int64_t started_ns = 0;
+  int attempt = 0;
+  std::vector<int> attempts;
+  std::vector<Source> sources;      // Of the chosen attempt.
+  std::vector<Source> all_sources;  // Of the whole run.
+  std::vector<std::string> unreadable;
+};
+
+Catalogue catalogue_of(const Choice& choice);
+// The run of the files that were named, or else the newest; and likewise its attempt. Throws InputError.
+Selection select(const Choice& choice);
+
+// Calls use(index, trace) from several threads. Returns why each of the others could not be read.
+std::vector<std::string> read_each(const std::vector<Source>& sources, const std::function<void(size_t, Trace)>& use);
+
+// Throws InputError if writing there would destroy a trace or a pack.
+void refuse_to_overwrite_trace(const std::string& path, bool may_replace_pack = false);
+
+}  // namespace gputrace

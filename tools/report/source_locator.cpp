@@ -1,0 +1,167 @@
+#include "tools/report/source_locator.hpp"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "analyzers/describe/words.hpp"
+#include "analyzers/model/threads.hpp"
+
+namespace gputrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path resolved(const fs::path& path) {
+  std::error_code error;
+  return fs::weakly_canonical(fs::absolute(path.empty() ? "." : path, error), error);
+}
+
+bool lies_under(const fs::path& path, const fs::path& folder) {
+  return !folder.empty() && std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
+}
+
+bool is_interpreter(std::string_view library) {
+  return base_name(library).starts_with("python") || base_name(library).starts_with("libpython");
+}
+
+bool is_vendors(std::string_view library) {
+  const std::string_view name = base_name(library);
+  for (const std::string_view prefix : {"libcuda", "libnccl", "libcublas", "libcudnn", "libcufft", "libcurand",
+                                        "libcusolver", "libcusparse", "libnv"}) {
+    if (name.starts_with(prefix)) return true;
+  }
+  return false;
+}
+
+// A static runtime and nvcc's stubs lie in the user's own binary.
+bool is_cuda_plumbing(const Frame& frame) {
+  const std::string name = bare_function_name(frame.function);
+  const bool api = name.size() > 4 && (name.starts_with("cuda") || name.starts_with("nccl")) &&
+                   isupper(static_cast<unsigned char>(name[4])) != 0;
+  return name.starts_with("__cuda") || name.starts_with("__device_stub_") ||
+         name.starts_with("__wrapper__device_stub_") || (api && (frame.file.empty() || !frame.file.ends_with(".cu")));
+}
+
+bool is_framework(std::string_view path) {
+  for (const std::string_view part :
+       {"/torch/", "/cupy/", "/jax/", "/triton/", "/IPython/", "/ipykernel/", "/torchinductor_"}) {
+    if (contains(path, part)) return true;
+  }
+  return (path.starts_with('<') && path != "<string>") ||
+         (contains(path, "/lib/python3") && !contains(path, "-packages/"));
+}
+
+bool is_source_file(const fs::path& path) {
+  for (const char* extension :
+       {".py", ".cu", ".cuh", ".c", ".cc", ".cpp", ".cxx", ".h", ".hh", ".hpp", ".f90", ".rs"}) {
+    if (path.extension() == extension) return true;
+  }
+  return false;
+}
+
+// With every link followed; empty if there is no such file.
+fs::path true_path(const Trace& trace, const std::string& file) {
+  const auto commands = trace.all<wire::Command>();
+  const fs::path path =
+      fs::path(commands.empty() ? "" : slice(trace.text(commands.back().directory), 0, PATH_MAX)) / file;
+  std::error_code error;
+  return contains(path.native(), {"\0", 1}) ? fs::path() : fs::canonical(path, error);
+}
+
+// The home folder and those above it are nobody's project, and hidden folders hold settings.
+bool lies_in_working_folder(const fs::path& path) {
+  const fs::path folder = resolved(".");
+  const std::string_view home = variable_text("HOME");
+  if (!lies_under(path, folder) || folder == "/") return false;
+  if (!home.empty() && lies_under(resolved(home), folder))
+    return path.parent_path() == folder && !path.filename().native().starts_with('.');
+  return !contains(slice(path.native(), folder.native().size()), "/.");
+}
+
+// A snapshot of a live process is in no file, and the user's own.
+bool is_by_user_or(const Trace& trace, uid_t other) {
+  struct stat file {};
+  if (stat(trace.path.c_str(), &file) != 0) return is_snapshot_only(trace);
+  return file.st_uid == geteuid() || file.st_uid == other;
+}
+
+}  // namespace
+
+SourceLocator::SourceLocator(const std::vector<std::string>& user_code) {
+  for (const std::string& path : user_code) user_code_.push_back(resolved(path));
+}
+
+bool SourceLocator::is_users(std::string_view path) const {
+  return !is_installed(path) || std::any_of(user_code_.begin(), user_code_.end(),
+                                            [&](const fs::path& folder) { return lies_under(resolved(path), folder); });
+}
+
+// Unless it is to be complete, only the user's own libraries are opened: a framework's take seconds.
+std::vector<Frame> SourceLocator::native_stack(const Trace& trace, wire::Id innermost, bool complete) {
+  std::vector<Frame> frames;
+  for (const auto& frame : native_frames(trace, innermost)) {
+    const std::string_view library = library_path(trace, frame.library);
+    if (is_interpreter(library)) break;
+    if (!complete && (library.empty() || is_vendors(library) || !is_users(library))) continue;
+    for (Frame& resolved_frame : symbolizer_.frames_at(trace, frame)) frames.push_back(std::move(resolved_frame));
+  }
+  if (complete) return frames;
+  auto outermost = std::find_if(frames.rbegin(), frames.rend(), is_cuda_plumbing);
+  auto first = outermost.base();
+  // A kernel's host function carries the kernel's name and the line of its definition, not of the launch.
+  if (outermost != frames.rend() && first != frames.end() && contains(outermost->function, "__device_stub_") &&
+      contains(outermost->function, bare_function_name(first->function)))
+    ++first;
+  frames.erase(frames.begin(), first);
+  return frames;
+}
+
+std::vector<Frame> SourceLocator::stack(const Trace& trace, wire::Site site, bool complete) {
+  std::vector<Frame> frames = native_stack(trace, site.native, complete);
+  for (Frame& frame : python_frames(trace, site.python)) frames.push_back(std::move(frame));
+  return frames;
+}
+
+std::optional<Frame> SourceLocator::location(const Trace& trace, wire::Site site) {
+  const std::vector<Frame> frames = stack(trace, site, false);
+  const auto first = [&](auto predicate) {
+    const auto found = std::find_if(frames.begin(), frames.end(), predicate);
+    return found != frames.end() ? std::optional(*found) : std::nullopt;
+  };
+  if (auto own = first([&](const Frame& frame) { return !frame.file.empty() && is_users(frame.file); })) return own;
+  if (auto outside = first([](const Frame& frame) { return frame.is_python && !is_framework(frame.file); }))
+    return outside;
+  if (auto python = first([](const Frame& frame) { return frame.is_python; })) return python;
+  return first([](const Frame& frame) { return frame.file.empty(); });
+}
+
+// A stranger's trace may name any file. Only source files are shown, and only those where the user is working,
+// unless the trace was made on this machine by the user or by the file's owner.
+std::string SourceLocator::source_line(const Trace& trace, const Frame& frame) const {
+  constexpr off_t kLargestSource = 16 << 20;
+  if (!frame.source.empty() || frame.file.empty() || frame.line < 1) return frame.source;
+  const fs::path path = true_path(trace, frame.file);
+  struct stat source {};
+  if (!is_source_file(path) || stat(path.c_str(), &source) != 0 || !S_ISREG(source.st_mode) ||
+      source.st_size > kLargestSource)
+    return "";
+  const bool made_here = trace.read_on_own_host && trace.header.packed_ns == 0;
+  const bool nearby =
+      lies_in_working_folder(path) || std::any_of(user_code_.begin(), user_code_.end(),
+                                                  [&](const fs::path& folder) { return lies_under(path, folder); });
+  if (!nearby && !(made_here && is_by_user_or(trace, source.st_uid))) return "";
+  // A file that was edited since would show the wrong line.
+  const double edited_ns = static_cast<double>(source.st_mtim.tv_sec) * kSecond + source.st_mtim.tv_nsec;
+  if (made_here && edited_ns > static_cast<double>(trace.header.clock.last_seen_ns + kSecond)) return "";
+  std::ifstream file(path);
+  std::string line;
+  for (int number = 0; number < frame.line; ++number) {
+    if (!std::getline(file, line)) return "";
+  }
+  if (line.starts_with("\ufeff")) line.erase(0, 3);
+  return line.substr(0, std::min<size_t>(line.find('\r'), 400));
+}
+
+}  // namespace gputrace
