@@ -1,0 +1,98 @@
+"""What the shim adds to whole programs."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from harness import (
+    BUILD,
+    CACHE,
+    PROGRAMS,
+    default_environment,
+    heading,
+    json_report,
+    judge,
+    measure,
+    require,
+    scratch,
+    traced,
+)
+
+BATCHES = 41
+
+
+def without_cuda(rounds: int) -> None:
+    heading("A process that never uses CUDA")
+    with scratch() as folder:
+        pairs = [(measure(["true"]), measure(["true"], traced(folder))) for _ in range(40 * rounds)]
+        threads = len(measure(["ls", "/proc/self/task"], traced(folder)).output.split()) - 1
+        files = len(list(folder.iterdir()))
+    added_ms = statistics.median(shimmed.wall_s - bare.wall_s for bare, shimmed in pairs) * 1e3
+    judge("true", f"{added_ms:+.2f} ms", "1 ms", added_ms <= 1)
+    judge("files and threads added", f"{files} and {threads}", "none", files == threads == 0)
+
+
+class Worker:
+    """A running programs/torch_steps.py."""
+
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        assert process.stdin and process.stdout
+        self.requests, self.answers = process.stdin, process.stdout
+
+    def seconds(self, work: str) -> float:
+        if work != "start":
+            print(work, file=self.requests, flush=True)
+        answer = self.answers.readline()
+        require(bool(answer), f"PyTorch ended before it timed its {work}")
+        return float(answer)
+
+
+@contextmanager
+def worker(variables: dict[str, str]) -> Iterator[Worker]:
+    core = max(os.sched_getaffinity(0))
+    # Set after the simulator's launcher, which is no part of the job.
+    settings = [f"{name}={value}" for name, value in {"PYTHONHASHSEED": "0", **variables}.items()]
+    with scratch() as state:
+        command = ["taskset", "-c", core, BUILD / "simulator/simulate", "--state", state, "--", "env", *settings]
+        words = [str(word) for word in (*command, CACHE / "torch13/bin/python", PROGRAMS / "torch_steps.py")]
+        with subprocess.Popen(
+            words, env=default_environment(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as process:
+            yield Worker(process)
+
+
+def time_pair() -> dict[str, tuple[float, float]]:
+    """Seconds without the shim, and the ratio with it. The two take turns on one core, so they meet the same noise."""
+    figures = {}
+    with scratch() as folder:
+        with worker({}) as bare, worker(traced(folder)) as shimmed:
+            for work, batches in (("start", 1), ("operation", BATCHES), ("step", BATCHES)):
+                turns = [(bare.seconds(work), shimmed.seconds(work)) for _ in range(batches)]
+                figures[work] = statistics.median(a for a, _ in turns), statistics.median(b / a for a, b in turns)
+        require(any(process["launches"] for process in json_report(folder)["processes"]), "no launch was recorded")
+    return figures
+
+
+def judge_differences(title: str, differences: Sequence[float], unit: str, base: str, limit: float) -> None:
+    """Whole processes vary by more than these targets, so the spread is part of the figure."""
+    median = statistics.median(differences)
+    figure = f"{median:+.1f} {unit} on {base} (pairs {min(differences):+.1f} to {max(differences):+.1f})"
+    judge(title, figure, f"{limit} {unit}", median <= limit)
+
+
+def pytorch(rounds: int) -> None:
+    heading("PyTorch (simulated GPUs; CPU time)")
+    pairs = [time_pair() for _ in range(rounds)]
+    base = {work: statistics.median(pair[work][0] for pair in pairs) for work in pairs[0]}
+
+    def percent_slower(work: str) -> list[float]:
+        return [100 * (pair[work][1] - 1) for pair in pairs]
+
+    judge_differences("x.add_(x)", percent_slower("operation"), "%", f"{base['operation'] * 1e6:.2f} us", 5)
+    judge_differences("a Transformer's training step", percent_slower("step"), "%", f"{base['step'] * 1e3:.2f} ms", 3)
+    added_ms = [seconds * (ratio - 1) * 1e3 for seconds, ratio in (pair["start"] for pair in pairs)]
+    judge_differences("import torch through its first launch", added_ms, "ms", f"{base['start']:.2f} s", 30)

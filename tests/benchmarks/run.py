@@ -1,0 +1,51 @@
+"""Prints the figures of docs/performance.md. A missed target is not a failure; a run that did not do its work is."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+
+import check_speed
+import overhead
+import processes
+import scale
+from harness import InvalidRun
+
+SUITES = {
+    "scale": scale.scale,
+    "report": scale.full_trace,
+    "overhead": overhead.overhead,
+    "footprint": overhead.footprint,
+    "startup": processes.without_cuda,
+    "torch": processes.pytorch,
+    "check": check_speed.against_cuobjdump,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5, help="more give steadier medians (default: 5)")
+    options = parser.parse_args()
+    if unknown := [name for name in options.suites if name not in SUITES]:
+        parser.error(f"there is no suite {unknown[0]}; the suites are {', '.join(SUITES)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores = len(os.sched_getaffinity(0))
+    print(f"{model[1] if model else 'Unknown CPU'}, {cores} cores, load {os.getloadavg()[0]:.1f}; no GPU is used")
+    try:
+        for name in options.suites or SUITES:
+            SUITES[name](options.rounds)
+    except (InvalidRun, FileNotFoundError) as problem:
+        print(f"bench: {problem}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

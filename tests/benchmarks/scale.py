@@ -1,0 +1,147 @@
+"""How long the report takes, and how much memory, as jobs grow."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import (
+    BUILD,
+    CACHE,
+    GPUTRACE,
+    MIB,
+    PROGRAMS,
+    Run,
+    bytes_in,
+    heading,
+    json_report,
+    judge,
+    measure,
+    median_run,
+    require,
+    scratch,
+    show,
+)
+
+COLLECTIVES = 2000
+COLLECTIVES_PER_MIB = 2000  # Of buffer, without the ring wrapping.
+SCREEN_ROWS, SCREEN_COLUMNS = 40, 120
+LINEAR_TOLERANCE = 1.5
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    ranks: int
+    culprit: int
+
+    def report(self) -> Run:
+        return measure([GPUTRACE, "report", self.folder], status=1)
+
+    def median_report(self, rounds: int) -> Run:
+        return median_run([self.report() for _ in range(rounds)])
+
+
+def write_job(folder: Path, ranks: int, collectives: int, launches_each: int, buffer_mib: int, culprit: int) -> None:
+    measure([BUILD / "benchmarks/write_job", f"{folder}/", ranks, collectives, launches_each, buffer_mib, culprit])
+    # Writing back would otherwise compete with the report.
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fdatasync(file)
+
+
+def require_culprit(path: Path, job: Job) -> None:
+    report = json_report(path, status=1)
+    blamed = [(finding["rule"], finding["culprit_ranks"]) for finding in report["findings"]]
+    require(blamed == [("collective-mismatch", [job.culprit])], f"rank {job.culprit} was planted, but found {blamed}")
+    require(len(report["processes"]) == job.ranks, f"the report did not read all {job.ranks} ranks")
+
+
+@contextmanager
+def faulty_job(ranks: int, collectives: int = COLLECTIVES) -> Iterator[Job]:
+    with scratch() as folder:
+        job = Job(folder, ranks, culprit=ranks * 2 // 3)
+        write_job(folder, ranks, collectives, 0, collectives // COLLECTIVES_PER_MIB, job.culprit)
+        require_culprit(folder, job)
+        yield job
+
+
+def cost(run: Run) -> str:
+    return f"{run.wall_s:.3f} s, {run.cpu_s:.3f} s of CPU, {run.peak_bytes / 1e6:.0f} MB"
+
+
+def run_flight_recorder(dumps: Path, culprit: int) -> Run:
+    run = measure([CACHE / "torch12/bin/torchfrtrace", "--prefix", "rank_", dumps])
+    blamed = {int(rank) for rank in re.findall(r"Culprit rank (\d+)", run.output + run.errors)}
+    require(blamed == {culprit}, f"rank {culprit} was planted, but torchfrtrace blamed {sorted(blamed)}")
+    return run
+
+
+def compare_with_flight_recorder(job: Job, rounds: int) -> Run:
+    with scratch() as dumps:
+        measure([sys.executable, PROGRAMS / "write_flight_dumps.py", dumps, job.ranks, COLLECTIVES, job.culprit])
+        pairs = [(job.median_report(5), run_flight_recorder(dumps, job.culprit)) for _ in range(min(rounds, 3))]
+    ours, theirs = (median_run(runs) for runs in zip(*pairs))
+    show("gputrace report", cost(ours))
+    show("torchfrtrace", cost(theirs))
+    show("torchfrtrace --help (its imports alone)", cost(measure([CACHE / "torch12/bin/torchfrtrace", "--help"])))
+    ratio = theirs.wall_s / ours.wall_s
+    judge("speed-up", f"{ratio:.0f} x; {theirs.cpu_s / ours.cpu_s:.0f} x in CPU time", "50 x", ratio >= 50)
+    return ours
+
+
+def show_pack(traces: Path, ranks: int, pack: Path) -> None:
+    measure([GPUTRACE, "pack", "--output", pack, traces])
+    per_rank = pack.stat().st_size / ranks
+    judge("pack, per rank", f"{per_rank / 1024:.0f} KiB", "1 MiB", per_rank <= MIB)
+
+
+def show_growth(name: str, small: Run, large: Run, factor: int) -> None:
+    growth = large.cpu_s / small.cpu_s
+    judge(f"CPU time for {factor} x the {name}", f"{growth:.1f} x", "linear", growth <= factor * LINEAR_TOLERANCE)
+
+
+def largest_job(rounds: int) -> Run:
+    with faulty_job(4096) as job:
+        run = job.median_report(min(rounds, 3))
+    judge("4,096 ranks", cost(run), "10 s, 1 GB", run.wall_s < 10 and run.peak_bytes < 1e9)
+    rows = sum(max(1, -(-len(line) // SCREEN_COLUMNS)) for line in run.output.splitlines())
+    judge(f"its text, {SCREEN_COLUMNS} columns wide", f"{rows} rows", f"{SCREEN_ROWS} rows", rows <= SCREEN_ROWS)
+    return run
+
+
+def scale(rounds: int) -> None:
+    heading("256 ranks of 2,000 collectives (synthetic traces)")
+    with faulty_job(256) as job, scratch() as packs:
+        base = compare_with_flight_recorder(job, rounds)
+        show_pack(job.folder, job.ranks, packs / "trace.pack")
+        require_culprit(packs / "trace.pack", job)
+
+    heading("More ranks, of 2,000 collectives")
+    with faulty_job(1024) as job:
+        show("1,024 ranks", cost(job.median_report(rounds)))
+    show_growth("ranks", base, largest_job(rounds), 16)
+
+    heading("More collectives, on 256 ranks")
+    for factor in (4, 16):
+        with faulty_job(256, COLLECTIVES * factor) as job:
+            run = job.median_report(min(rounds, 3))
+        show(f"{COLLECTIVES * factor:,} collectives", cost(run))
+    show_growth("collectives", base, run, factor)
+
+
+def full_trace(rounds: int) -> None:
+    heading("One default trace, with both rings wrapped (synthetic)")
+    collectives, launches_each = 100_000, 4
+    with scratch() as folder, scratch() as packs:
+        write_job(folder, 1, collectives, launches_each, buffer_mib=32, culprit=-1)
+        (process,) = json_report(folder)["processes"]
+        require(process["launches"] == collectives * launches_each, "the report did not count every launch")
+        run = median_run([measure([GPUTRACE, "report", folder]) for _ in range(3 * rounds)])
+        judge(f"report on {bytes_in(folder) // MIB} MiB", cost(run), "100 ms", run.wall_s <= 0.1)
+        show_pack(folder, 1, packs / "trace.pack")

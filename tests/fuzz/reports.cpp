@@ -1,0 +1,69 @@
+#include "tests/fuzz/reports.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "tests/fuzz/require.hpp"
+#include "tools/html/html.hpp"
+#include "tools/report/json.hpp"
+#include "tools/report/report.hpp"
+#include "tools/report/terminal.hpp"
+#include "tracer/reader/limits.hpp"
+
+namespace gputrace::fuzz {
+namespace {
+
+// A million missing ranks take seconds to list, and reach no other code than a thousand.
+constexpr int kLargestJob = 1000;
+
+void check_text(std::string text) {
+  std::replace(text.begin(), text.end(), '\n', ' ');
+  require(printable(text) == text, "a report is printable text");
+}
+
+}  // namespace
+
+bool is_too_large(const Trace& trace) {
+  const auto is_slow = [](int size) { return size > kLargestJob && size <= limits::kRanks; };
+  const auto communicators = trace.all<wire::Communicator>();
+  return is_slow(trace.header.identity.world_size) ||
+         std::any_of(communicators.begin(), communicators.end(), [&](const auto& one) { return is_slow(one.size); });
+}
+
+void check_reports(Selection selection) {
+  for (Source& source : selection.sources) {
+    source.make = [whole = source] {
+      Trace trace = whole.read();
+      if (is_too_large(trace)) throw InputError("too slow to fuzz");
+      return trace;
+    };
+  }
+  const uint64_t nonce = selection.sources.front().header.identity.nonce;
+  const bool full_stacks = (nonce & 1) != 0, with_page = (nonce >> 4 & 1) != 0;
+  try {
+    const Report report({.full_stacks = full_stacks}, std::move(selection));
+    check_text(render_text(report, false));
+    check_text(render_brief(report));
+    const std::string json = render_json(report);
+    check_text(json);
+    require(Json::accept(json), "the JSON report is valid");
+    if (with_page) require(!contains(render_html(report), {"\0", 1}), "the page is text");
+    const bool lost = std::any_of(report.job->processes.begin(), report.job->processes.end(), [](const auto& process) {
+      return process->trace.damaged || process->trace.missing_bytes != 0;
+    });
+    require(!lost || !report.gaps.empty(), "damage is reported as a gap");
+  } catch (const InputError&) {
+    return;
+  }
+}
+
+std::string as_file(std::string_view bytes) {
+  static const Descriptor file(memfd_create("input", 0));
+  require(ftruncate(file.get(), 0) == 0 &&
+              pwrite(file.get(), bytes.data(), bytes.size(), 0) == static_cast<ssize_t>(bytes.size()),
+          "the input can be stored");
+  return fmt::format("/proc/self/fd/{}", file.get());
+}
+
+}  // namespace gputrace::fuzz

@@ -1,0 +1,1 @@
+"""The harness and the checks of the hardware suite. See docs/hardware.md."""

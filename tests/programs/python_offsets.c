@@ -1,0 +1,37 @@
+// Prints a CPython version's structure offsets in the order of PythonLayout, to check the table against.
+#define Py_BUILD_CORE
+#include <Python.h>
+#include <frameobject.h>
+#include <stddef.h>
+#if PY_MINOR_VERSION >= 14
+#include <internal/pycore_interpframe_structs.h>
+#endif
+#if PY_MINOR_VERSION >= 11
+#include <internal/pycore_frame.h>
+#endif
+
+#define SHOW(type, field) printf("%zu ", offsetof(type, field))
+#define ABSENT printf("0 ")
+
+int main(void) {
+#if PY_MINOR_VERSION <= 10
+  SHOW(PyThreadState, frame), ABSENT;
+  SHOW(PyFrameObject, f_back), SHOW(PyFrameObject, f_code), SHOW(PyFrameObject, f_lasti);
+  SHOW(PyFrameObject, f_globals), SHOW(PyFrameObject, f_localsplus), ABSENT, ABSENT;
+  SHOW(PyCodeObject, co_varnames);
+#else
+#if PY_MINOR_VERSION <= 12
+  SHOW(PyThreadState, cframe), SHOW(_PyCFrame, current_frame);
+  SHOW(_PyInterpreterFrame, previous), SHOW(_PyInterpreterFrame, f_code), SHOW(_PyInterpreterFrame, prev_instr);
+#else
+  SHOW(PyThreadState, current_frame), ABSENT;
+  SHOW(_PyInterpreterFrame, previous), SHOW(_PyInterpreterFrame, f_executable), SHOW(_PyInterpreterFrame, instr_ptr);
+#endif
+  SHOW(_PyInterpreterFrame, f_globals), SHOW(_PyInterpreterFrame, localsplus), SHOW(PyFrameObject, f_frame);
+  SHOW(PyCodeObject, co_code_adaptive), SHOW(PyCodeObject, co_localsplusnames);
+#endif
+  SHOW(PyCodeObject, co_filename), SHOW(PyCodeObject, co_name), SHOW(PyCodeObject, co_names);
+  printf("%zu %zu ", sizeof(PyASCIIObject), sizeof(PyCompactUnicodeObject));
+  SHOW(PyTupleObject, ob_item);
+  return 0;
+}

@@ -1,0 +1,114 @@
+"""Unmodified PyTorch under torchrun."""
+
+import pytest
+from harness import CACHE, SOURCES
+
+pytestmark = pytest.mark.large
+RANKS = SOURCES / "torch/ranks.py"
+MORE = SOURCES / "torch/distributed_faults.py"
+TORCH13 = CACHE / "torch13/bin/python"
+
+
+def line_of(path, text):
+    return next(n for n, line in enumerate(path.read_text().splitlines(), 1) if text in line)
+
+
+def torchrun(host, size, *command, python=TORCH13, **options):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", size]
+    return host.start(python, *launcher, *command, GLOO_SOCKET_IFNAME="lo", **options)
+
+
+def outcome(host, process, status):
+    assert host.finish(process).returncode == status
+    return host.report()
+
+
+def test_healthy(host, torch_python):
+    report = outcome(host, torchrun(host, 2, RANKS, "healthy", python=torch_python), 0)
+    report.assert_silent()
+    assert [(process["rank"], process["exit_code"]) for process in report["processes"][:2]] == [(0, 0), (1, 0)]
+    assert report.gaps == []
+    assert " ranks.py " in host.tool("report", "--list").stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "phrase", "text", "python"),
+    [
+        ("count", "11 x float32 where ranks 0, 2 call all_reduce(sum) of 10", "all_reduce", "torch13"),
+        ("dtype", "10 x float16 where", "all_reduce", "torch12"),
+        ("extra-barrier", f"ranks.py:{line_of(RANKS, 'all_reduce')}", "dist.barrier", "torch13"),
+    ],
+)
+def test_mismatch_while_hanging_and_after_sigkill(host, fault, phrase, text, python):
+    torchrun(host, 3, RANKS, fault, python=CACHE / python / "bin/python")
+    report = host.report_when(lambda report: report.problems and report.problems[0]["culprit_ranks"])
+    report.first("collective-mismatch", phrase, culprits=[1], line=line_of(RANKS, text))
+    host.kill_all()
+    finding = host.report().first("collective-mismatch", phrase, culprits=[1])
+    assert ("a barrier reaches NCCL as an all_reduce of one value" in finding["evidence"]) == (fault == "extra-barrier")
+
+
+def test_timeouts_fold_into_the_mismatch(host):
+    process = torchrun(host, 2, RANKS, "count", TIMEOUT_S=10, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=100)
+    outcome(host, process, 1).first("collective-mismatch", "equally large", culprits=[])
+
+
+def test_same_gpu(host, torch_python):
+    report = outcome(host, torchrun(host, 2, RANKS, "same-gpu", python=torch_python), 1)
+    report.first("duplicate-gpu", "ranks 0-1 both chose the same GPU", line=line_of(RANKS, "set_device"))
+
+
+def test_killed(host):
+    report = outcome(host, torchrun(host, 2, RANKS, "killed"), 1)
+    report.first("dead-rank", "killed by SIGKILL", "rank 0, ended by the launcher", "run `dmesg", culprits=[1])
+    assert [process["role"] for process in report["processes"]] == ["worker", "worker", "launcher"]
+
+
+def test_stuck_is_a_warning_until_the_others_time_out(host):
+    process = torchrun(host, 2, RANKS, "stuck", TIMEOUT_S=20, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=100)
+    last_seen = line_of(RANKS, "optimizer.step")
+    report = host.report_when(lambda report: report.problems and report["processes"][0]["collectives"] > 5)
+    next_step = f"`gputrace attach {report['processes'][1]['pid']}`"
+    report.first("missing-rank", "alive", next_step, culprits=[1], line=last_seen, severity="warning")
+    outcome(host, process, 1).first("missing-rank", "never joined", culprits=[1], line=last_seen)
+
+
+def test_healthy_fsdp(host):
+    outcome(host, torchrun(host, 2, MORE, "healthy", "fsdp"), 0).assert_silent()
+
+
+@pytest.mark.parametrize(
+    ("fault", "wrapper", "rule", "culprit", "mark", "phrase"),
+    [
+        ("uneven", "ddp", "collective-mismatch", 1, "backward", ""),
+        ("uneven", "fsdp", "collective-mismatch", 1, "forward", ""),
+        ("lone-barrier", "fsdp", "collective-mismatch", 0, "lone-barrier", ""),
+        (
+            "skipped-step",
+            "ddp",
+            "collective-mismatch",
+            1,
+            "total",
+            f"distributed_faults.py:{line_of(MORE, 'at: caught')}",
+        ),
+        ("opposite-orders", "ddp", "deadlock", 2, "opposite-orders", ""),
+    ],
+)
+def test_hang(host, fault, wrapper, rule, culprit, mark, phrase):
+    torchrun(host, 3, MORE, fault, wrapper)
+    report = host.report_when(
+        lambda r: r.problems and r.problems[0]["severity"] == "error" and r.problems[0]["culprit_ranks"]
+    )
+    report.first(rule, phrase, culprits=[culprit], line=line_of(MORE, f"at: {mark}"))
+
+
+def test_a_rank_that_dies_on_an_import(host):
+    report = outcome(host, torchrun(host, 2, MORE, "import", "ddp"), 1)
+    report.first(
+        "dead-rank", "ModuleNotFoundError", "not yet called CUDA", culprits=[1], line=line_of(MORE, "at: import")
+    )
+
+
+def test_a_rank_that_times_out_in_gloo_is_not_blamed(host):
+    report = outcome(host, torchrun(host, 2, MORE, "gloo", "ddp"), 1)
+    report.first("missing-rank", "rank 0 gave up waiting", culprits=[1], line=line_of(MORE, "at: gloo"))

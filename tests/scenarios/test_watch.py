@@ -1,0 +1,122 @@
+"""gputrace watch, and the watching that gputrace run does."""
+
+import os
+import pty
+import re
+from pathlib import Path
+
+from harness import GPUTRACE, PYTHON, SOURCES, descendants, is_gone, marked_line
+from test_attach import STUCK
+
+MISMATCH = """
+    w = world()
+    w.all_reduce(), w.wait()
+    w.all_reduce(11 if RANK == 1 else 10), w.wait()  # at: fault
+"""
+LATE = """
+    w = world()
+    w.all_reduce(), w.wait()
+    while RANK == 1 and not os.path.exists("go"): time.sleep(0.05)  # at: late
+    w.all_reduce(), w.wait()
+    while not os.path.exists("stop"): time.sleep(0.05)
+"""
+
+
+def watch(host, size, **options):
+    host.wait_until(lambda: len(host.traces()) == size)
+    return host.start(GPUTRACE, "watch", "--interval", 0.2, machine=None, preload=None, **options)
+
+
+def run(host, size, text, *options):
+    script = host.script("if True:\n    from gpu import *" + text)
+    return host.start(
+        GPUTRACE, "run", *options, PYTHON, SOURCES / "python/launch.py", size, PYTHON, script, preload=None
+    )
+
+
+def await_output(host, process, stream, pattern):
+    return host.wait_until(lambda: re.search(pattern, Path(f"{process.log}.{stream}").read_text())).string
+
+
+def test_watch_shows_rows_and_names_the_culprit_once(host):
+    host.ranks(3, MISMATCH)
+    watcher = watch(host, 3)
+    line = marked_line(host.folder / "job.py", "at: fault")
+    await_output(host, watcher, "out", rf"error\[collective-mismatch\]: rank 1 .*job.py:{line}")
+    row = rf"\n1 +cuda:1 +0 +2: all_reduce\(sum\) of 11 x float32 +job.py:{line} +waiting"
+    text = await_output(host, watcher, "out", f"(?s)({row}.*){{3}}")
+    assert text.count("error[collective-mismatch]: rank 1 ") == 1
+    assert "\033" not in text
+
+
+def test_watch_shows_a_wait_that_ends_as_a_wait(host):
+    host.ranks(2, LATE)
+    watcher = watch(host, 2)
+    await_output(host, watcher, "out", r"waiting\[missing-rank\]: rank 1 ")
+    (host.folder / "go").touch()
+    await_output(host, watcher, "out", "the wait has ended")
+    (host.folder / "stop").touch()
+    result = host.finish(watcher)
+    assert result.returncode == 0
+    assert "error[" not in result.stdout
+    assert "no problems found" in result.stdout
+
+
+def test_watch_shows_where_a_quiet_rank_is_now(host):
+    host.ranks(2, STUCK)
+    watcher = watch(host, 2)
+    waits, sleeps = (marked_line(host.folder / "job.py", mark) for mark in ("at: wait", "at: stuck"))
+    await_output(host, watcher, "out", rf"\n0 .*job.py:{waits} +waiting.*\n1 .*job.py:{sleeps} +no call")
+
+
+def test_watch_redraws_a_terminal(host):
+    host.ranks(2, LATE)
+    reader, terminal = pty.openpty()
+    watch(host, 2, output=terminal)
+    os.close(terminal)
+    seen = b""
+    while seen.count(b"\033[H\033[Jrank") < 2:
+        seen += os.read(reader, 4096)
+    os.close(reader)
+    assert b"last collective" in seen
+
+
+def test_watch_without_a_trace(host):
+    result = host.tool("watch")
+    assert result.returncode == 2
+    assert "gputrace attach" in result.stderr
+
+
+def test_run_announces_a_hang_and_leaves_the_job_alone(host):
+    process = run(host, 3, MISMATCH)
+    await_output(host, process, "err", r"gputrace: error\[collective-mismatch\]: rank 1 ")
+    assert process.poll() is None
+    assert len(descendants(process.pid)) == 4
+
+
+def test_run_ends_a_hung_job_after_reporting(host):
+    process = run(host, 2, LATE, "--hang-timeout", 6, "--")
+    host.wait_until(lambda: len(host.traces()) >= 2)
+    job = descendants(process.pid)
+    result = host.finish(process)
+    assert result.returncode == 124
+    assert re.search(r"(?s)warning\[missing-rank\]: rank 1 .*ending the job", result.stderr)
+    cause, place = result.stderr.splitlines()[-2:]
+    assert cause.startswith("gputrace: hung[missing-rank]: rank 1 ")
+    assert place == f"gputrace: rank 1 was then at job.py:{marked_line(host.folder / 'job.py', '# at: late')}"
+    host.wait_until(lambda: all(map(is_gone, job)))
+
+
+def test_run_does_not_end_a_job_that_is_slow_or_idle(host):
+    slow = """
+    w = world()
+    for _ in range(3): time.sleep(0.5 * RANK), w.all_reduce(), w.wait()
+    time.sleep(7)
+    """
+    result = host.finish(run(host, 2, slow, "--hang-timeout=1"))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_run_refuses_a_bad_timeout(host):
+    assert host.tool("run", "--hang-timeout", "soon", "true").returncode == 2
+    assert "give a command" in host.tool("run", "--hang-timeout", "5").stderr

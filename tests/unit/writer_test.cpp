@@ -1,0 +1,109 @@
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <fstream>
+#include <random>
+#include <thread>
+
+#include "tests/unit/written_trace.hpp"
+#include "tools/report/report.hpp"
+#include "tracer/format/agreement.hpp"
+#include "tracer/reader/pack.hpp"
+
+namespace gputrace {
+namespace {
+
+TEST_F(Written, WrappingKeepsTheNewestAndCountsTheRest) {
+  Cursor cursor{};
+  for (uint64_t number = 1; number <= 10000; ++number) write_event(cursor, 1, number);
+  const Trace trace = read();
+  EXPECT_EQ(trace.calls.back()->begin, 10000U);
+  EXPECT_EQ(trace.calls.size() + trace.header.rings[wire::kCallRing].overwritten_records, 10000U);
+  EXPECT_EQ(trace.calls.front()->begin, 10001 - trace.calls.size());
+}
+
+TEST_F(Written, AFloodDoesNotEvictAnIdleThreadsLastCall) {
+  Cursor idle{}, busy{};
+  write_event(idle, 1, 1);
+  for (uint64_t number = 2; number <= 10000; ++number) write_event(busy, 2, number);
+  EXPECT_EQ(read().calls.front()->thread, 1);
+}
+
+TEST_F(Written, AReaderThatIsLappedSeesNoTornEvent) {
+  const auto write = [&](const std::stop_token& stop, int32_t thread) {
+    Cursor cursor{};
+    for (uint64_t number = 1; !stop.stop_requested(); ++number) {
+      write_event(cursor, thread, number);
+      if (number % 256 == 0) std::this_thread::sleep_for(std::chrono::microseconds(20));
+    }
+  };
+  const std::jthread one(write, 1), other(write, 2);
+  for (size_t seen = 0; seen < 20000;) {
+    const Trace trace = read();
+    ASSERT_FALSE(trace.damaged);
+    seen += trace.calls.size();
+    for (const Event* event : trace.calls) {
+      const wire::Block& block = event->payload<wire::Block>();
+      ASSERT_TRUE(event->end == event->begin && block.address == event->begin && block.stream == event->begin);
+    }
+  }
+}
+
+TEST_F(Written, StacksCannotCrowdOutOtherDefinitions) {
+  while (writer_.define(wire::NativeFrame{}) != 0) {
+  }
+  EXPECT_NE(writer_.define(wire::Communicator{}), 0U);
+  EXPECT_EQ(read().header.dropped[wire::kDropStack], 1U);
+}
+
+TEST_F(Written, APackKeepsTheStacksInUseAndNoOthers) {
+  const wire::Id outer = writer_.define(wire::NativeFrame{{}, 0, 0, 1});
+  const wire::Id unused = writer_.define(wire::NativeFrame{{}, outer, 0, 2});
+  writer_.define(wire::Communicator{.site = {writer_.define(wire::NativeFrame{{}, outer, 0, 3}), 0}});
+  Trace trace = read();
+  std::ofstream(folder_ / "trace.pack") << pack_start(1) << pack_entry(trace);
+  const Trace packed = find_traces({folder_ / "trace.pack"}).runs.at(0).sources.at(0).read();
+  EXPECT_EQ(native_frames(packed, packed.all<wire::Communicator>().at(0).site.native).back().address, 1U);
+  EXPECT_EQ(native_frames(packed, unused).front().address, 0U);
+}
+
+TEST_F(Written, RandomDamageGivesAReportOrAnError) {
+  Cursor cursor{};
+  for (uint64_t number = 1; number <= 50; ++number) write_event(cursor, 1, number);
+  writer_.define(wire::Communicator{.identity = 1, .size = 2});
+  writer_.define(wire::Initialisation{.mask = writer_.define(wire::Text{}, "0-3")});
+  writer_.define(wire::Device{});
+  const std::string sound = read().serialise();
+  std::mt19937 random(1);
+  int readable = 0;
+  for (int round = 0; round < 2000; ++round) {
+    std::string bytes = sound.substr(0, round % 4 == 0 ? random() % sound.size() : sound.size());
+    for (int flips = 0; flips < 20 && !bytes.empty(); ++flips)
+      bytes[random() % bytes.size()] = static_cast<char>(random());
+    std::filesystem::remove(folder_ / "trace.bin");
+    std::ofstream(folder_ / "trace.bin") << bytes;
+    try {
+      const Report report({.choice = {{folder_}}});
+      readable += render_text(report, false).empty() || render_json(report).empty() ? 0 : 1;
+    } catch (const InputError& error) {
+      EXPECT_TRUE(contains(error.what(), folder_.string())) << error.what();
+    }
+  }
+  EXPECT_GT(readable, 1000);
+}
+
+TEST(Digest, EveryCheckpointHoldsTheDigestOfItsSequence) {
+  wire::Communicator communicator{};
+  std::vector<uint64_t> digests{0};
+  for (uint64_t count = 1; count <= 1000; ++count) {
+    wire::Collective call{.count = count};
+    wire::advance(communicator, call);
+    digests.push_back(call.digest);
+  }
+  for (size_t index = 0; wire::checkpoint_sequence(index) <= 1000; ++index) {
+    EXPECT_EQ(communicator.checkpoints[index], digests[wire::checkpoint_sequence(index)]) << index;
+  }
+}
+
+}  // namespace
+}  // namespace gputrace
