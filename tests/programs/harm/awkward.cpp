@@ -28,6 +28,13 @@ namespace {
 constexpr int kErrno = 77;
 const char* self;
 
+// A failed fork gives -1, which kill() takes to mean every process.
+pid_t checked_fork() {
+  const pid_t child = fork();
+  if (child < 0) perror("fork"), abort();
+  return child;
+}
+
 float* allocate(size_t size = 4096) {
   void* memory = nullptr;
   cudaMalloc(&memory, size);
@@ -109,7 +116,7 @@ void fork_from_threads() {
   });
   int failures = 0;
   for (int i = 0; i < 200 && failures == 0; ++i) {
-    const pid_t child = fork();
+    const pid_t child = checked_fork();
     if (child == 0) {
       alarm(60);
       _exit(load("next_user", RTLD_NOW) == nullptr);
@@ -124,7 +131,7 @@ void fork_from_threads() {
 
 void fork_then_cuda() {
   for (const char* label : {"child before the start", "child after it"}) {
-    const pid_t child = fork();
+    const pid_t child = checked_fork();
     if (child == 0) work(label), _exit(3);
     printf("status %d\n", wait_for(child));
     work("parent");
@@ -227,7 +234,7 @@ void capture() {
 
 // None of these calls is a cancellation point, so the thread must get past them all.
 void cancellation() {
-  const pid_t child = fork();
+  const pid_t child = checked_fork();
   if (child == 0) pause();
   std::thread([&] {
     pthread_cancel(pthread_self());
@@ -252,11 +259,11 @@ void file_locks() {
     printf("%d ", ftruncate(file, 1 << 16) + fcntl(file, F_SETLK, &whole));
   }
   work("with locks");
-  pid_t child = fork();
+  pid_t child = checked_fork();
   if (child == 0) pause();
   kill(child, SIGKILL);
   wait_for(child);
-  if ((child = fork()) == 0) {
+  if ((child = checked_fork()) == 0) {
     for (const char* name : names) printf("%s is locked: %d\n", name, lockf(open(name, O_RDWR), F_TEST, 0) != 0);
     _exit(0);
   }
@@ -266,7 +273,7 @@ void file_locks() {
 void adopt_orphans() {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   work("as a reaper");
-  if (fork() == 0) _exit(0);
+  if (checked_fork() == 0) _exit(0);
   int children = 0;
   while (wait(nullptr) > 0) ++children;
   printf("%d children\n", children);
@@ -275,7 +282,7 @@ void adopt_orphans() {
 // Kills and waits in a handler on an alternate stack, and makes its first call on a small thread.
 void small_stacks() {
   static pid_t child;
-  if ((child = fork()) == 0) work("child"), raise(SIGSTOP);
+  if ((child = checked_fork()) == 0) work("child"), raise(SIGSTOP);
   waitpid(child, nullptr, WUNTRACED);
   static char memory[64 << 10];
   static const char* handler_frame;

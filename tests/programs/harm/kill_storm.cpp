@@ -68,6 +68,7 @@ struct Tally {
 void kill_one(Counts& returned, std::mt19937& random, Tally& tally) {
   for (auto& count : returned) count = 0;
   const pid_t child = fork();
+  require(child >= 0, "cannot fork");  // To kill(), -1 means every process.
   if (child == 0) flood(returned);
   // Bare system calls, or the shim would give this process a trace too.
   const auto end_child = [&] {
