@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import CACHE, GPUTRACE, PYTHON, ROOT, SHIM, SOURCES, Report, descendants, is_gone, marked_line
+from harness import CACHE, GPUTRACE, PYTHON, SHIM, SOURCES, Report, descendants, is_gone, marked_line
 
 MINORS = range(9, 15)
 TORCH = CACHE / "torch13/bin/python"
@@ -44,15 +44,6 @@ def own_frames(stack, script):
 def is_held(pid):
     statuses = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status")]
     return any("TracerPid:\t0\n" not in status or "State:\tt" in status.lower() for status in statuses)
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("minor", MINORS)
-def test_the_layout_table_matches_the_headers(tmp_path, minor):
-    headers = CACHE / f"python3.{minor}/include/python3.{minor}"
-    subprocess.run(["cc", f"-I{headers}", SOURCES / "python_thread_offsets.c", "-o", tmp_path / "offsets"], check=True)
-    offsets = subprocess.check_output([tmp_path / "offsets"], text=True).split()
-    assert f"{{{minor}, {', '.join(offsets)}}}" in (ROOT / "tools/attach/remote_python.cpp").read_text()
 
 
 @pytest.mark.parametrize("minor", [None, *(pytest.param(minor, marks=pytest.mark.large) for minor in MINORS)])

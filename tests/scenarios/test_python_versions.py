@@ -16,11 +16,19 @@ def python(request):
 
 @pytest.mark.large
 @pytest.mark.parametrize("minor", MINORS)
-def test_the_layout_table_matches_the_headers(tmp_path, minor):
+@pytest.mark.parametrize(
+    ("program", "table"),
+    [
+        ("python_offsets.c", "tracer/inspect/python_layout.hpp"),
+        ("python_thread_offsets.c", "tools/attach/remote_python.cpp"),
+    ],
+    ids=["frames", "threads"],
+)
+def test_the_layout_tables_match_the_headers(tmp_path, minor, program, table):
     headers = CACHE / f"python3.{minor}/include/python3.{minor}"
-    subprocess.run(["cc", f"-I{headers}", SOURCES / "python_offsets.c", "-o", tmp_path / "offsets"], check=True)
+    subprocess.run(["cc", f"-I{headers}", SOURCES / program, "-o", tmp_path / "offsets"], check=True)
     offsets = subprocess.check_output([tmp_path / "offsets"], text=True).split()
-    assert f"{{{minor}, {', '.join(offsets)}}}" in (ROOT / "tracer/inspect/python_layout.hpp").read_text()
+    assert f"{{{minor}, {', '.join(offsets)}}}" in (ROOT / table).read_text()
 
 
 def test_call_sites(host, python):
