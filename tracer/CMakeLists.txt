@@ -6,14 +6,18 @@ add_library(in_job_options INTERFACE)
 target_compile_options(in_job_options INTERFACE -fno-exceptions -fno-threadsafe-statics -fvisibility=hidden
                        -fvisibility-inlines-hidden -ffunction-sections -fdata-sections -fno-plt -U_FORTIFY_SOURCE)
 
-file(GLOB sources CONFIGURE_DEPENDS inspect/*.cpp)
+set(arch arch/${CMAKE_SYSTEM_PROCESSOR})
+add_library(shim_stubs OBJECT ${arch}/stubs.cpp)
+
+file(GLOB sources CONFIGURE_DEPENDS inspect/*.cpp ${arch}/*.cpp)
+list(FILTER sources EXCLUDE REGEX "stubs.cpp$")
 add_library(inspect STATIC ${sources})
 target_link_libraries(inspect PUBLIC trace_format PRIVATE in_job_options cuda13_headers)
 
-file(GLOB sources CONFIGURE_DEPENDS writer/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS writer/*.cpp copy/copier*.cpp copy/mirror.cpp copy/spool.cpp)
 add_library(trace_writer STATIC ${sources})
 target_link_libraries(trace_writer PUBLIC inspect PRIVATE in_job_options)
 
-file(GLOB sources CONFIGURE_DEPENDS reader/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS reader/*.cpp values/*.cpp copy/copied_trace.cpp copy/spooled_traces.cpp)
 add_library(trace_reader STATIC ${sources})
-target_link_libraries(trace_reader PUBLIC inspect libraries::fmt PRIVATE libraries::elfutils libraries::zstd)
+target_link_libraries(trace_reader PUBLIC inspect libraries::fmt PRIVATE libraries::elfutils libraries::zlib libraries::zstd)

@@ -9,16 +9,9 @@
 
 namespace gputrace::wire {
 
-constexpr bool is_transfer(Operation operation) {
-  return operation == Operation::kSend || operation == Operation::kReceive;
-}
-
-constexpr bool reduces(Operation operation) { return operation <= Operation::kReduceScatter; }
-
-constexpr uint64_t type_size(uint8_t type) {
-  constexpr uint8_t kSizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
-  return type < sizeof kSizes ? kSizes[type] : 1;
-}
+using gputrace::is_transfer;
+using gputrace::reduces;
+using gputrace::type_size;
 
 // Operations that only move data need equal bytes, not equal types.
 constexpr uint64_t signature(Operation operation, uint64_t count, uint8_t type, uint8_t reduction, int32_t root) {

@@ -1,12 +1,15 @@
 // Records that are never overwritten: a Definition header, one of these structs, then its tail.
 #pragma once
 
+#include <type_traits>
+
 #include "tracer/format/layout.hpp"
+#include "tracer/values/gpu_code.hpp"
 
 namespace gputrace::wire {
 
 // Values are part of the format: add at the end.
-enum class Type : uint32_t {
+enum class Type : uint16_t {
   kUnfinished,
   kText,
   kApiNames,
@@ -30,17 +33,39 @@ enum class Type : uint32_t {
   kHeldGpu,
   kLateStart,
   kCuptiUse,
+  kSighting,
+  kLate,
+  kMissingImport,
 };
 
 struct Definition {
-  uint32_t size;  // Exact, with this header; the next starts at a multiple of 8. Written first.
-  Type type;      // Written last.
+  uint32_t size;        // Exact, with this header; the next starts at a multiple of 8. Written first.
+  Type type;            // Written last.
+  uint16_t grown_size;  // The size of the struct, if fields have been added to it; otherwise zero.
 };
 
-template <Type kind>
+// To let a record grow, add fields at its end, for which zero means unknown, and give the size that it first had.
+template <Type kind, size_t first_size = 0>
 struct Typed {
   static constexpr Type kType = kind;
+  static constexpr size_t kFirstSize = first_size;
 };
+
+template <class Record>
+inline constexpr size_t kStructSize = std::is_empty_v<Record> ? 0 : sizeof(Record);
+
+template <class Record>
+constexpr Definition definition_of(size_t tail_size) {
+  return {static_cast<uint32_t>(sizeof(Definition) + kStructSize<Record> + tail_size), Record::kType,
+          Record::kFirstSize != 0 ? uint16_t{sizeof(Record)} : uint16_t{0}};
+}
+
+// Where the tail begins in a record that any version wrote.
+template <class Record>
+constexpr size_t stored_struct_size(const Definition& stored) {
+  if (stored.grown_size != 0) return stored.grown_size;
+  return Record::kFirstSize != 0 ? Record::kFirstSize : kStructSize<Record>;
+}
 
 // These are all tail.
 struct Text : Typed<Type::kText> {};
@@ -79,15 +104,8 @@ struct PythonFrame : Typed<Type::kPythonFrame> {
   Id source;  // The line's text, for code that is in no file.
 };
 
-enum class CodeKind : uint8_t { kPtx = 1, kCubin = 2, kIntermediate = 8 };
-
-struct Code {
-  uint16_t sm;
-  uint16_t ptx_version;  // 10 * major + minor
-  CodeKind kind;
-  char suffix;  // 'a', 'f' or NUL
-  bool operator==(const Code&) const = default;
-};
+using gputrace::Code;
+using gputrace::CodeKind;
 
 // Tail: Codes.
 struct Module : Typed<Type::kModule> {
@@ -157,11 +175,11 @@ struct MemoryState : Typed<Type::kMemoryState> {
 };
 
 enum class Origin : uint8_t { kUniqueId, kInitAll, kSplit, kShrink, kGrow, kUnseen };
-enum class CommunicatorState : uint8_t { kCreating, kReady, kFailed, kDestroyed, kAborted };
+enum class CommunicatorState : uint8_t { kCreating, kReady, kFailed, kDestroyed, kAborted, kRevoked };
 
 inline constexpr size_t kCheckpoints = 64;
 
-// Updated in place for as long as the communicator lives.
+// Updated in place for as long as the communicator lives. Tail: CommunicatorCounts, except in older traces.
 struct Communicator : Typed<Type::kCommunicator> {
   uint64_t identity;  // Equal on all members.
   uint64_t alias;     // A second identity, by which the root of a grown communicator joins old and new members.
@@ -181,7 +199,21 @@ struct Communicator : Typed<Type::kCommunicator> {
   uint64_t checkpoints[kCheckpoints];  // The digest after checkpoint_sequence(i) collectives.
 };
 
-enum class ChildAction : int32_t { kSignalSent, kDiedOfSignal };
+// Updated in place, like the Communicator that it follows.
+struct CommunicatorCounts {
+  uint32_t splits;        // Begun on this communicator, also with NCCL_SPLIT_NOCOLOR.
+  uint32_t meetings;      // The kMeetMembers calls begun on it.
+  uint32_t split_number;  // Which split of its parent made it, from 1; zero if none did.
+  uint32_t revoked;       // One after ncclCommRevoke, whatever the state has become since.
+};
+
+enum class ChildAction : int32_t {
+  kSignalSent,  // The pid is the process's own if it signalled itself or its group.
+  kDiedOfSignal,
+  kPassedOn,       // `gputrace run` got this signal from outside. Comes with a kSignalSent.
+  kEndedForHang,   // `gputrace run` is about to end the job, for --hang-timeout.
+  kEndedForStall,  // The same, for --stall-timeout.
+};
 
 struct ChildEvent : Typed<Type::kChildEvent> {
   uint64_t ticks;
@@ -199,8 +231,24 @@ struct CuptiUse : Typed<Type::kCuptiUse> {
   uint32_t dropped_runs;  // Updated in place.
 };
 
-static_assert(sizeof(Library) == 40 && sizeof(NativeFrame) == 16 && sizeof(PythonFrame) == 20 && sizeof(Code) == 6 &&
-              sizeof(Initialisation) == 48 && sizeof(Device) == 184 && sizeof(MaskChange) == 40 &&
-              sizeof(MemoryState) == 40 && sizeof(Communicator) == 592 && sizeof(ChildEvent) == 24);
+// A function that a library imports and that only the shim defines. Tail: its name.
+struct MissingImport : Typed<Type::kMissingImport> {
+  uint64_t ticks;
+  Site site;
+  Id library;
+  uint32_t was_called;  // Otherwise the shim found it when the library was loaded.
+};
+
+// Tail: a whole definition, whose id is `late_id`. The shim writes it as the payload of an event, and a reader moves it
+// here.
+struct Late : Typed<Type::kLate> {
+  Id late_id;
+  uint32_t reserved;
+};
+
+static_assert(sizeof(Definition) == 8 && sizeof(Library) == 40 && sizeof(NativeFrame) == 16 &&
+              sizeof(PythonFrame) == 20 && sizeof(Code) == 6 && sizeof(Initialisation) == 48 && sizeof(Device) == 184 &&
+              sizeof(MaskChange) == 40 && sizeof(MemoryState) == 40 && sizeof(Communicator) == 592 &&
+              sizeof(ChildEvent) == 24 && sizeof(CommunicatorCounts) == 16);
 
 }  // namespace gputrace::wire

@@ -2,52 +2,16 @@
 #pragma once
 
 #include <climits>
+#include <string_view>
 
-#include "tracer/format/layout.hpp"
+#include "tracer/format/definitions.hpp"
+#include "tracer/values/operation_kind.hpp"
 
 namespace gputrace::wire {
 
-// Values are part of the format: add at the end.
 enum class Kind : uint8_t {
-  kOther,          // No payload. Recorded when it fails.
-  kLaunch,         // Launch, then Operands
-  kGraphLaunch,    // Handles: object is the executable graph
-  kKernelQuery,    // Launch, of which only the kernel is set
-  kModuleLoad,     // ModuleLoad
-  kAllocate,       // Block
-  kFree,           // Block
-  kCopy,           // Copy
-  kFill,           // Copy, without a source
-  kSelectDevice,   // Ordinals
-  kDeviceQuery,    // Ordinals
-  kCreateContext,  // Ordinals
-  kResetDevice,    // Ordinals
-  kEnablePeer,     // Ordinals
-  kDisablePeer,    // Ordinals
-  kCreateStream,   // Handles, as are all down to kEndCapture; object is the event or graph
-  kDestroyStream,
-  kCreateEvent,
-  kRecordEvent,
-  kStreamWait,
-  kEventInterval,  // stream is the first event
-  kSyncDevice,
-  kSyncStream,
-  kSyncEvent,
-  kPollStream,
-  kPollEvent,
-  kBeginCapture,
-  kEndCapture,
-  kLastError,           // No payload. Recorded when there was an error to read.
-  kCreateCommunicator,  // CommunicatorCall, as are the next two
-  kEndCommunicator,
-  kCommunicatorError,
-  kCollective,  // Collective
-  kGroupStart,  // No payload
-  kGroupEnd,    // No payload
-  kInitialise,  // No payload
-  kKernelRun,   // Span, as are the next two. Not a call: begin and end are when the GPU ran a kernel.
-  kOpenRange,   // An NVTX range.
-  kCloseRange,
+#define KIND(name, ...) name,
+#include "tracer/format/event_kinds.def"
 };
 
 enum EventFlags : uint8_t {
@@ -120,8 +84,7 @@ struct Block {
   uint8_t reserved[5];
 };
 
-// The first five have the values of cudaMemcpyKind.
-enum class Direction : uint8_t { kHostToHost, kHostToDevice, kDeviceToHost, kDeviceToDevice, kInferred };
+using gputrace::Direction;
 
 struct Copy {
   Operand destination;
@@ -143,12 +106,15 @@ struct Handles {
   uint64_t object;
   int16_t stream_device;
   int16_t object_device;
-  uint32_t reserved;
+  uint32_t blocking;  // Only for kCreateStream: one of the two below, or zero in older traces.
 };
+
+inline constexpr uint32_t kBlockingStream = 1;  // It synchronises with the legacy stream.
+inline constexpr uint32_t kNonBlockingStream = 2;
 
 struct CommunicatorCall {
   Id communicator;
-  uint32_t reserved;
+  Id parent;  // Only for a split with NCCL_SPLIT_NOCOLOR, which makes no communicator.
 };
 
 struct Span {
@@ -158,18 +124,7 @@ struct Span {
   uint32_t reserved;
 };
 
-enum class Operation : uint8_t {
-  kAllReduce,
-  kReduce,
-  kReduceScatter,
-  kBroadcast,
-  kAllGather,
-  kAllToAll,
-  kGather,
-  kScatter,
-  kSend,
-  kReceive,
-};
+using Operation = OperationKind;
 
 inline constexpr uint8_t kNoReduction = 255;
 inline constexpr uint8_t kCustomReduction = 5;  // Handles of PreMulSum differ between ranks.
@@ -190,6 +145,40 @@ struct Collective {
   Operand input;
   Operand output;
 };
+
+struct NoPayload {};
+
+struct KindFacts {
+  std::string_view name;
+  size_t payload_size;
+};
+
+inline constexpr KindFacts kKinds[] = {
+#define KIND(name, text, Payload, ...) {text, kStructSize<Payload>},
+#include "tracer/format/event_kinds.def"
+};
+
+// A kind that a later version added counts as kOther.
+constexpr const KindFacts& facts_of(Kind kind) {
+  return kKinds[static_cast<size_t>(kind) < std::size(kKinds) ? static_cast<size_t>(kind) : 0];
+}
+
+// One bit for each kind.
+template <class... Wanted>
+inline constexpr uint64_t kKindsWith = [] {
+  const auto is_wanted = []<class Payload>(Payload*) { return (std::is_same_v<Payload, Wanted> || ...); };
+  uint64_t kinds = 0;
+#define KIND(name, text, Payload, ...) \
+  kinds |= uint64_t{is_wanted(static_cast<Payload*>(nullptr))} << static_cast<int>(Kind::name);
+#include "tracer/format/event_kinds.def"
+  return kinds;
+}();
+
+// Whether the kind's payload is one of these.
+template <class... Payloads>
+constexpr bool carries(Kind kind) {
+  return static_cast<int>(kind) < 64 && (kKindsWith<Payloads...> >> static_cast<int>(kind) & 1) != 0;
+}
 
 static_assert(sizeof(Event) == 40 && sizeof(Operand) == 16 && sizeof(Launch) == 32 && sizeof(Block) == 32 &&
               sizeof(Copy) == 56 && sizeof(Handles) == 24 && sizeof(Collective) == 80 && sizeof(Span) == 24);

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "tracer/values/memory_kind.hpp"
+
 namespace gputrace::wire {
 
 inline constexpr char kMagic[8] = {'G', 'P', 'U', 'T', 'R', 'A', 'C', 'E'};
@@ -15,6 +17,10 @@ inline constexpr int kNoDevice = -1;
 
 // A definition's offset in its region, in units of 8 bytes. Zero means none.
 using Id = uint32_t;
+
+// A definition that found its region full is in the collective ring instead, with a number from this range.
+inline constexpr Id kFirstLateId = 1 << 30;
+constexpr bool is_late(Id id) { return id / kFirstLateId == 1; }
 
 constexpr size_t align8(size_t size) { return (size + 7) & ~size_t{7}; }
 
@@ -32,6 +38,7 @@ struct alignas(64) Ring {
   uint64_t tickets;  // Ticket t names chunk t % chunk_count.
   uint64_t overwritten_records;
   uint64_t overwritten_launches;
+  uint64_t overwritten_until;  // No record that was overwritten began after this tick. Zero in older traces.
 };
 
 // Chunks go free -> owned by one thread -> free (still readable) -> owned again, which erases them.
@@ -40,8 +47,12 @@ struct Chunk {
   uint32_t owned;
   uint32_t used;  // Bytes of committed records after this header.
   uint32_t records;
-  uint32_t launches;
+  uint16_t launches;
+  uint16_t serial;  // Counts its thread's chunks in this ring, so that a missing one shows. Zero in older traces.
 };
+
+// One is only ever a thread's first.
+constexpr uint16_t serial_after(uint16_t serial) { return serial == UINT16_MAX ? 2 : serial + 1; }
 
 enum class Ending : uint32_t { kNone, kExited, kAborted };
 
@@ -54,17 +65,23 @@ enum Drop {
   kDropHandle,
   kDropCaptured,
   kDropFirstFailure,
+  kDropCommunicator,
   kDropKinds
 };
 
 enum HeaderFlags : uint32_t {
-  kLockedWhileLive = 1,     // The writer holds flock() on the file for as long as it lives.
-  kUsedGpu = 2,             // Without it the file is a small one, which ends inside the definitions.
-  kForkedAfterInit = 4,     // A child forked from a process that had initialised CUDA.
-  kUnknownPython = 8,       // An interpreter is present, but its frames cannot be read.
-  kUncaughtFailure = 16,    // Also set in the failure ring; here it spares retention from reading that.
-  kSkippedExceptions = 32,  // Handled exceptions came too fast to record them all.
-  kUnlistedGpus = 64,       // CUDA or NVML counted more than kMaxDevices.
+  kLockedWhileLive = 1,         // The writer holds flock() on the file for as long as it lives.
+  kUsedGpu = 2,                 // It called CUDA or NCCL.
+  kForkedAfterInit = 4,         // A child forked from a process that had initialised CUDA.
+  kUnknownPython = 8,           // An interpreter is present, but its frames cannot be read.
+  kUncaughtFailure = 16,        // Also set in the failure ring; here it spares retention from reading that.
+  kSkippedExceptions = 32,      // Handled exceptions came too fast to record them all.
+  kUnlistedGpus = 64,           // CUDA or NVML counted more than kMaxDevices.
+  kOnlyProbed = 128,            // So far its calls only asked questions.
+  kRemovedOthers = 256,         // To make room, it removed traces of its run's ended processes.
+  kShrunk = 512,                // There was no room for a trace as large as GPUTRACE_BUFFER.
+  kReusedCommunicators = 1024,  // Records of long-closed communicators now describe newer ones.
+  kNvmlSwitchedOff = 2048,
 };
 
 struct Identity {
@@ -113,23 +130,19 @@ struct Header {
   uint64_t packed_complete_since;
   uint32_t packed_liveness;
   uint32_t packed_on_own_host;
+  uint64_t job_array;  // Equal for all tasks of a scheduler's job array; otherwise zero.
 };
 static_assert(sizeof(Header) == 704 && sizeof(Chunk) == 24 && kDropKinds <= 8);
 
-enum class Memory : uint8_t {
-  kUnknown,
-  kDevice,
-  kPool,
-  kMapped,  // The virtual-memory API.
-  kManaged,
-  kPinned,
-  kImported,  // Another process's, through IPC.
-  kPageable,
-};
-
-constexpr bool is_owned_device_memory(Memory kind) {
-  return kind == Memory::kDevice || kind == Memory::kPool || kind == Memory::kMapped;
+constexpr bool ended_well(const Header& header) {
+  return header.ending == Ending::kExited && header.exit_code == 0 && (header.flags & kUncaughtFailure) == 0;
 }
+
+// Otherwise the file is a small one, which ends inside the definitions.
+constexpr bool did_gpu_work(const Header& header) { return (header.flags & (kUsedGpu | kOnlyProbed)) == kUsedGpu; }
+
+using gputrace::is_owned_device_memory;
+using gputrace::Memory;
 
 // Where a call was made. Each is the innermost frame of a stack.
 struct Site {

@@ -36,6 +36,7 @@ inline constexpr int32_t kLaunchTimeout = 702;
 inline constexpr int32_t kPeerAlreadyEnabled = 704;
 inline constexpr int32_t kAssert = 710;
 inline constexpr int32_t kStackError = 714;
+inline constexpr int32_t kIllegalInstruction = 715;
 inline constexpr int32_t kLaunchFailure = 719;
 inline constexpr int32_t kSystemNotReady = 802;
 inline constexpr int32_t kDriverMismatch = 803;
@@ -56,6 +57,7 @@ inline constexpr int32_t kInvalidArgument = 4;
 inline constexpr int32_t kInvalidUsage = 5;
 inline constexpr int32_t kRemoteError = 6;
 inline constexpr int32_t kInProgress = 7;
+inline constexpr int32_t kTimeout = 8;
 }  // namespace nccl_result
 
 }  // namespace gputrace

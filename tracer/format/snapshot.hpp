@@ -1,4 +1,4 @@
-// Definitions that `gputrace attach` makes from outside a process.
+// Definitions that are made from outside a process, by `gputrace attach` or by watching it.
 #pragma once
 
 #include "tracer/format/definitions.hpp"
@@ -20,6 +20,16 @@ struct ThreadStack : Typed<Type::kThreadStack> {
   uint32_t is_main;
 };
 
+// The trace's ThreadStacks were read from outside, without a pause.
+struct Sighting : Typed<Type::kSighting, 16> {
+  int64_t taken_ns;  // By the writer's wall clock.
+  // For how long, by then, the process and its descendants had used next to no CPU; zero if busy or unknown. Threads
+  // that wait in CUDA or NCCL do not count, nor do those of the driver, of NCCL and of watchdogs.
+  int64_t idle_ns;
+  uint32_t is_stopped;  // By a signal or a debugger.
+  uint32_t reserved;
+};
+
 // A GPU on which NVML lists the process. Tail: its UUID.
 struct HeldGpu : Typed<Type::kHeldGpu> {
   uint64_t bytes;
@@ -30,6 +40,6 @@ struct HeldGpu : Typed<Type::kHeldGpu> {
 // Written by a shim that was injected: calls before it, and between injections, are missing.
 struct LateStart : Typed<Type::kLateStart> {};
 
-static_assert(sizeof(Snapshot) == 16 && sizeof(ThreadStack) == 24 && sizeof(HeldGpu) == 16);
+static_assert(sizeof(Snapshot) == 16 && sizeof(ThreadStack) == 24 && sizeof(Sighting) == 24 && sizeof(HeldGpu) == 16);
 
 }  // namespace gputrace::wire

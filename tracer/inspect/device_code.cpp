@@ -123,11 +123,4 @@ std::string_view image_at(const void* address) {
   return {start, strnlen(start, kPtxPreamble)};
 }
 
-bool suits(const wire::Code& code, int sm) {
-  const bool later_in_family = sm / 10 == code.sm / 10 && sm >= code.sm;
-  if (code.suffix == 'a') return sm == code.sm;
-  if (code.suffix == 'f' || code.kind == wire::CodeKind::kCubin) return later_in_family;
-  return sm >= code.sm;
-}
-
 }  // namespace gputrace

@@ -26,7 +26,4 @@ bool is_fat_binary(std::string_view image);
 // For an image that CUDA was given by address alone: follows nvcc's wrapper, and finds the size from the headers.
 std::string_view image_at(const void* address);
 
-// Whether the code suits a GPU of this capability. PTX also needs a driver that knows its version.
-bool suits(const wire::Code& code, int sm);
-
 }  // namespace gputrace

@@ -17,7 +17,25 @@ bool call(SymbolLookup lookup, void* library, const char* name, Arguments... arg
   return function != nullptr && function(arguments...) == 0;
 }
 
-#define NVML(name, ...) call<decltype(name)>(lookup_, library_, #name __VA_OPT__(, ) __VA_ARGS__)
+template <class Function, class... Arguments>
+bool call(const NvmlLibrary& library, const char* name, Arguments... arguments) {
+  auto* function = reinterpret_cast<Function*>(library.function(name));
+  return function != nullptr && function(arguments...) == 0;
+}
+
+constexpr std::string_view kNvmlFunctions[] = {"nvmlInit_v2",
+                                               "nvmlShutdown",
+                                               "nvmlDeviceGetCount_v2",
+                                               "nvmlDeviceGetHandleByIndex_v2",
+                                               "nvmlDeviceGetUUID",
+                                               "nvmlDeviceGetName",
+                                               "nvmlDeviceGetCudaComputeCapability",
+                                               "nvmlDeviceGetPciInfo_v3",
+                                               "nvmlDeviceGetMemoryInfo",
+                                               "nvmlSystemGetDriverVersion",
+                                               "nvmlDeviceGetComputeRunningProcesses_v3"};
+
+#define NVML(name, ...) call<decltype(name)>(library_, #name __VA_OPT__(, ) __VA_ARGS__)
 #define DRIVER(name, ...) call<decltype(name)>(lookup, driver, #name, __VA_ARGS__)
 
 void set_pci_address(wire::Device& device, unsigned domain, unsigned bus, unsigned slot) {
@@ -86,9 +104,20 @@ bool match_visible(const wire::Device& physical, std::span<wire::Device> visible
 
 }  // namespace
 
-// The library is never closed: it may have started threads, and the job may be using it.
-Nvml::Nvml(SymbolLookup lookup) : lookup_(lookup), library_(dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_LOCAL)) {
-  if (library_ == nullptr) dlerror();
+NvmlLibrary::NvmlLibrary(SymbolLookup lookup) {
+  static_assert(std::size(kNvmlFunctions) <= sizeof functions_ / sizeof(void*));
+  void* library = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_LOCAL);
+  if (library == nullptr) dlerror();
+  for (size_t i = 0; library != nullptr && i < std::size(kNvmlFunctions); ++i)
+    functions_[i] = lookup(library, kNvmlFunctions[i].data());
+}
+
+void* NvmlLibrary::function(std::string_view name) const {
+  const auto* listed = std::ranges::find(kNvmlFunctions, name);
+  return listed != std::end(kNvmlFunctions) ? functions_[listed - kNvmlFunctions] : nullptr;
+}
+
+Nvml::Nvml(const NvmlLibrary& library) : library_(library) {
   initialised_ = NVML(nvmlInit_v2);
   if (unsigned count = 0; initialised_ && NVML(nvmlDeviceGetCount_v2, &count)) count_ = static_cast<int>(count);
 }
@@ -138,19 +167,33 @@ std::span<wire::MemoryHolder> Nvml::memory(int index, wire::MemoryState& state,
   return holders;
 }
 
-void take_inventory(void* driver, SymbolLookup lookup, const Nvml& nvml, Inventory& inventory) {
+void list_physical_gpus(const Nvml& nvml, PhysicalGpus& gpus) {
+  gpus.count = nvml.count();
+  for (int index = 0; index < std::min(gpus.count, wire::kMaxDevices); ++index)
+    gpus.answered[index] = nvml.describe(index, gpus.devices[index]);
+}
+
+void list_visible_gpus(void* driver, SymbolLookup lookup, Inventory& inventory) {
   if (!DRIVER(cuDeviceGetCount, &inventory.cuda_count)) inventory.cuda_count = 0;
   inventory.count = inventory.visible = std::clamp(inventory.cuda_count, 0, wire::kMaxDevices);
   for (int ordinal = 0; ordinal < inventory.visible; ++ordinal) {
     describe_visible(driver, lookup, ordinal, inventory.devices[ordinal]);
   }
-  for (int index = 0; index < std::min(nvml.count(), wire::kMaxDevices); ++index) {
-    wire::Device& physical = inventory.devices[inventory.count];
-    const bool described = nvml.describe(index, physical);
-    if (!described || !match_visible(physical, {inventory.devices, static_cast<size_t>(inventory.visible)})) {
-      ++inventory.count;
-    }
+}
+
+void merge_physical_gpus(const PhysicalGpus& gpus, Inventory& inventory) {
+  const std::span visible(inventory.devices, inventory.visible);
+  for (int index = 0; index < std::min(gpus.count, wire::kMaxDevices); ++index) {
+    if (!gpus.answered[index] || !match_visible(gpus.devices[index], visible))
+      inventory.devices[inventory.count++] = gpus.devices[index];
   }
+}
+
+void take_inventory(void* driver, SymbolLookup lookup, const Nvml& nvml, Inventory& inventory) {
+  PhysicalGpus gpus;
+  list_physical_gpus(nvml, gpus);
+  list_visible_gpus(driver, lookup, inventory);
+  merge_physical_gpus(gpus, inventory);
 }
 
 }  // namespace gputrace

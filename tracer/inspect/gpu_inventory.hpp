@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <string_view>
 
 #include "tracer/format/definitions.hpp"
 
@@ -10,9 +11,24 @@ namespace gputrace {
 // How to look a symbol up in a library: the shim must go around its own dlsym.
 using SymbolLookup = void* (*)(void* library, const char* name);
 
+// Loaded, but not started. It is never closed: it may have started threads, and the job may be using it.
+class NvmlLibrary {
+ public:
+  NvmlLibrary() = default;
+  explicit NvmlLibrary(SymbolLookup lookup);
+
+  bool is_present() const { return functions_[0] != nullptr; }
+  void* function(std::string_view name) const;
+
+ private:
+  void* functions_[12]{};
+};
+
 class Nvml {
  public:
-  explicit Nvml(SymbolLookup lookup);
+  explicit Nvml(SymbolLookup lookup) : Nvml(NvmlLibrary(lookup)) {}
+  // Makes no use of the dynamic loader.
+  explicit Nvml(const NvmlLibrary& library);
   Nvml(const Nvml&) = delete;
   Nvml& operator=(const Nvml&) = delete;
   ~Nvml();
@@ -27,8 +43,7 @@ class Nvml {
                                        std::span<wire::MemoryHolder> holders) const;
 
  private:
-  SymbolLookup lookup_;
-  void* library_;
+  NvmlLibrary library_;
   bool initialised_ = false;
   int count_ = -1;
 };
@@ -40,7 +55,19 @@ struct Inventory {
   int cuda_count;  // More than `visible` if they did not all fit.
 };
 
+// What NVML lists, by nvidia-smi's index.
+struct PhysicalGpus {
+  wire::Device devices[wire::kMaxDevices];
+  bool answered[wire::kMaxDevices];
+  int count;  // -1 without NVML.
+};
+
+void list_physical_gpus(const Nvml& nvml, PhysicalGpus& gpus);
 // `driver` is libcuda, or null.
+void list_visible_gpus(void* driver, SymbolLookup lookup, Inventory& inventory);
+// Gives the visible ones their index, and adds the hidden ones.
+void merge_physical_gpus(const PhysicalGpus& gpus, Inventory& inventory);
+// All three.
 void take_inventory(void* driver, SymbolLookup lookup, const Nvml& nvml, Inventory& inventory);
 
 }  // namespace gputrace

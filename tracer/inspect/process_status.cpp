@@ -7,7 +7,7 @@
 #include <csignal>
 #include <ctime>
 
-#include "tracer/format/copy.hpp"
+#include "tracer/copy/format.hpp"
 
 namespace gputrace {
 
@@ -27,7 +27,7 @@ std::optional<ProcessStatus> process_status(int pid) {
   set_field(status.name, slice(text, name_start + 1, name_end - name_start - 1));
   text = slice(text, name_end + 2);
   // The kernel turns any fatal signal into a pending SIGKILL, and sets PF_SIGNALED when the thread acts on it.
-  constexpr uint64_t kSignaledFlag = 0x400;
+  constexpr uint64_t kSignaledFlag = 0x400, kExitingFlag = 0x4;
   constexpr uint64_t kPendingKill = 1U << (SIGKILL - 1);
   for (int number = 3; number <= 31; ++number) {
     const std::string_view field = take_until(text, ' ');
@@ -35,6 +35,7 @@ std::optional<ProcessStatus> process_status(int pid) {
     if (number == 4) status.parent = parse_integer(field).value_or(0);
     if (number == 5) status.group = parse_integer(field).value_or(0);
     if (number == 9) status.is_dying = (parse_integer<uint64_t>(field).value_or(0) & kSignaledFlag) != 0;
+    if (number == 9) status.is_exiting = (parse_integer<uint64_t>(field).value_or(0) & kExitingFlag) != 0;
     if (number == 22) status.start = parse_integer<uint64_t>(field).value_or(0);
     if (number == 31) status.is_dying |= (parse_integer<uint64_t>(field).value_or(0) & kPendingKill) != 0;
   }

@@ -13,8 +13,9 @@ struct ProcessStatus {
   char state;
   int parent;
   int group;
-  uint64_t start;  // In clock ticks since boot.
-  bool is_dying;   // A fatal signal has struck, but the kernel may take seconds to free its memory and GPUs.
+  uint64_t start;   // In clock ticks since boot.
+  bool is_dying;    // A fatal signal has struck, but the kernel may take seconds to free its memory and GPUs.
+  bool is_exiting;  // For any reason. Nothing can be read from it any more.
 };
 
 PathText proc_path(int pid, std::string_view entry);

@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -35,6 +36,11 @@ inline std::string_view read_small_file(const char* path, std::span<char> buffer
   const Descriptor file(open(path, O_RDONLY | O_CLOEXEC));
   const ssize_t size = file ? read(file.get(), buffer.data(), buffer.size()) : 0;
   return {buffer.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))};
+}
+
+// glibc's own stat functions are younger than 2.28. With an empty name, it describes `folder` itself.
+inline bool status_at(int folder, const char* name, struct stat& status) {
+  return syscall(SYS_newfstatat, folder, name, &status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) == 0;
 }
 
 // Calls visit(name) until it returns false.

@@ -6,10 +6,12 @@
 #include <filesystem>
 #include <set>
 
-#include "tracer/reader/copied_trace.hpp"
-#include "tracer/reader/disjoint_sets.hpp"
+#include "tracer/copy/copied_trace.hpp"
+#include "tracer/copy/spooled_traces.hpp"
+#include "tracer/reader/gzip.hpp"
+#include "tracer/reader/limits.hpp"
 #include "tracer/reader/pack.hpp"
-#include "tracer/reader/spooled_traces.hpp"
+#include "tracer/reader/run_grouping.hpp"
 
 namespace gputrace {
 namespace {
@@ -25,6 +27,13 @@ int open_input(const std::string& path) {
                                errno == EACCES ? "; its owner can share later traces with GPUTRACE_MODE=0644" : ""));
 }
 
+int open_trace(const std::string& path) {
+  const int file = open_input(path);
+  if (!is_gzipped(file)) return file;
+  const Descriptor gzipped(file);
+  return gunzip(path, file, limits::kUnpackedTrace);
+}
+
 size_t read_fully(int file, uint64_t offset, std::span<char> into) {
   size_t done = 0;
   for (ssize_t got = 0; done < into.size() &&
@@ -33,12 +42,31 @@ size_t read_fully(int file, uint64_t offset, std::span<char> into) {
   return done;
 }
 
+Liveness liveness_when_packed(const wire::Header& header) {
+  return static_cast<Liveness>(std::min(header.packed_liveness, 2U));
+}
+
+Trace read_packed(const Source& source, int file) {
+  const std::string bytes = unpack(source, file);
+  // Or it would pass for a trace that was made here, which is trusted more.
+  if (parse_header(source.path, bytes).packed_ns == 0)
+    throw InputError(fmt::format("{} is damaged where it holds process {}", source.path, source.header.identity.pid));
+  const auto copy = [&](uint64_t offset, std::span<char> into) {
+    return slice(bytes, offset).copy(into.data(), into.size());
+  };
+  Trace trace(source.path, copy, bytes.size(), liveness_when_packed);
+  trace.read_on_own_host = trace.header.packed_on_own_host != 0;
+  return trace;
+}
+
 class Finder {
  public:
   void add_path(const std::string& path) {
     std::error_code error;
     const fs::file_status status = fs::status(path, error);
     if (status.type() == fs::file_type::not_found) {
+      // gzip replaces the file, whose name is the default of every command.
+      if (fs::is_regular_file(path + ".gz", error)) return add_path(path + ".gz");
       throw InputError(fmt::format(
           "there is no {}. A trace appears once a job that runs under `gputrace run` or "
           "LD_PRELOAD=libgputrace.so calls CUDA; it goes to the job's working folder, or to GPUTRACE_OUTPUT",
@@ -69,12 +97,26 @@ class Finder {
   void add_file(const std::string& path, bool must_be_trace) {
     const Descriptor file(open_input(path));
     char buffer[sizeof(wire::Header)];
-    const std::string_view start(buffer, read_fully(file.get(), 0, buffer));
-    if (start.starts_with(kPackMagic)) {
+    const std::string_view start = read_content_start(file.get(), buffer);
+    if (start.starts_with(kPackMagic) && is_gzipped(file.get())) {
+      add_gzipped_pack(path, file.get());
+    } else if (start.starts_with(kPackMagic)) {
       for (Source& source : list_pack(path, file.get(), problems)) sources.push_back(std::move(source));
+    } else if (must_be_trace && start.size() < sizeof buffer && is_gzipped(file.get())) {
+      throw InputError(fmt::format("{} is a gzip file that is cut off, is damaged or holds no trace", path));
     } else if (must_be_trace || start.starts_with(std::string_view(wire::kMagic, sizeof wire::kMagic))) {
       sources.push_back({path, parse_header(path, start)});
     }
+  }
+
+  // Its processes are read one by one, so it is unpacked once and kept.
+  void add_gzipped_pack(const std::string& path, int file) {
+    const auto pack = std::make_shared<Descriptor>(gunzip(path, file, room_for_packs_));
+    for (const Source& packed : list_pack(path, pack->get(), problems)) {
+      sources.push_back(packed);
+      sources.back().make = [pack, packed] { return read_packed(packed, pack->get()); };
+    }
+    room_for_packs_ -= lseek(pack->get(), 0, SEEK_END);
   }
 
   // Other files in the folder are none of our business, unless they are named like a trace.
@@ -90,7 +132,8 @@ class Finder {
       if (name.starts_with('.')) continue;
       if (entry->is_directory(ignored)) subfolders.push_back(folder / name);
       if (!entry->is_regular_file(ignored)) continue;
-      const bool named_like_trace = name.starts_with(stem.empty() ? "trace." : stem) && name.ends_with(".bin");
+      const bool named_like_trace =
+          name.starts_with(stem.empty() ? "trace." : stem) && (name.ends_with(".bin") || name.ends_with(".bin.gz"));
       try {
         add_file(folder / name, named_like_trace);
       } catch (const InputError& problem) {
@@ -105,6 +148,7 @@ class Finder {
   }
 
   std::set<std::pair<fs::path, int>> visited_;
+  uint64_t room_for_packs_ = limits::kUnpackedTrace;
 };
 
 // A file may be given twice, or lie beside a copy or a pack of itself. The named one wins, then the fuller one.
@@ -122,75 +166,22 @@ void remove_duplicates(std::vector<Source>& sources) {
       sources.end());
 }
 
-// Nodes that were started separately have different run ids. They share a communicator, or else a rendezvous
-// address while they hold different ranks at the same time.
-DisjointSets group_into_runs(const std::vector<Source>& sources) {
-  constexpr int64_t kStartSpreadNs = 600'000'000'000;
-  DisjointSets runs(sources.size());
-  std::map<std::string_view, size_t> by_id;
-  std::map<uint64_t, size_t> by_communicator;
-  for (size_t i = 0; i < sources.size(); ++i) {
-    const wire::Identity& identity = sources[i].header.identity;
-    runs.join(by_id.emplace(field_text(identity.run_id), i).first->second, i);
-    if (identity.first_communicator != 0)
-      runs.join(by_communicator.emplace(identity.first_communicator, i).first->second, i);
-  }
-  struct Part {
-    int64_t started_ns;
-    size_t member;
-    std::set<int> ranks;
-  };
-  std::map<uint64_t, std::map<size_t, Part>> by_rendezvous;
-  for (size_t i = 0; i < sources.size(); ++i) {
-    const wire::Identity& identity = sources[i].header.identity;
-    if (identity.rendezvous == 0) continue;
-    by_rendezvous[identity.rendezvous]
-        .try_emplace(runs.root(i), Part{identity.run_started_ns, i})
-        .first->second.ranks.insert(identity.rank);
-  }
-  for (auto& [rendezvous, parts_by_root] : by_rendezvous) {
-    std::vector<Part> parts;
-    for (auto& [root, part] : parts_by_root) parts.push_back(std::move(part));
-    std::sort(parts.begin(), parts.end(), [](const Part& a, const Part& b) { return a.started_ns > b.started_ns; });
-    for (size_t whole = 0, i = 1; i < parts.size(); ++i) {
-      const bool clash = std::any_of(parts[i].ranks.begin(), parts[i].ranks.end(),
-                                     [&](int rank) { return parts[whole].ranks.contains(rank); });
-      if (clash || parts[whole].started_ns - parts[i].started_ns > kStartSpreadNs) {
-        whole = i;
-        continue;
-      }
-      runs.join(parts[whole].member, parts[i].member);
-      parts[whole].ranks.merge(parts[i].ranks);
-    }
-  }
-  return runs;
-}
-
-Trace read_packed(const Source& source, int file) {
-  const std::string bytes = unpack(source, file);
-  // Or it would pass for a trace that was made here, which is trusted more.
-  if (parse_header(source.path, bytes).packed_ns == 0)
-    throw InputError(fmt::format("{} is damaged where it holds process {}", source.path, source.header.identity.pid));
-  const auto copy = [&](uint64_t offset, std::span<char> into) {
-    return slice(bytes, offset).copy(into.data(), into.size());
-  };
-  Trace trace(source.path, copy, bytes.size(),
-              [](const wire::Header& packed) { return static_cast<Liveness>(std::min(packed.packed_liveness, 2U)); });
-  trace.read_on_own_host = trace.header.packed_on_own_host != 0;
-  return trace;
+const wire::Identity& this_machine() {
+  static const wire::Identity here = [] {
+    wire::Identity identity{};
+    identify_machine(identity);
+    return identity;
+  }();
+  return here;
 }
 
 }  // namespace
 
 Trace Source::read() const try {
   if (make) return make();
-  const Descriptor file(open_input(path));
-  if (pack_offset != 0) return read_packed(*this, file.get());
-  static const wire::Identity here = [] {
-    wire::Identity identity{};
-    identify_machine(identity);
-    return identity;
-  }();
+  if (pack_offset != 0) return read_packed(*this, Descriptor(open_input(path)).get());
+  const Descriptor file(open_trace(path));
+  const wire::Identity& here = this_machine();
   const ReadAt read_at = [&](uint64_t offset, std::span<char> into) { return read_fully(file.get(), offset, into); };
   const auto length = static_cast<uint64_t>(lseek(file.get(), 0, SEEK_END));
   const auto liveness = [&](const wire::Header& current) { return writer_liveness(file.get(), current, here); };
@@ -203,9 +194,32 @@ Trace Source::read() const try {
   throw InputError(fmt::format("there is not enough memory to read {}", path));
 }
 
+Trace Source::read_definitions() const try {
+  if (make || pack_offset != 0) return read();
+  const Descriptor file(open_trace(path));
+  wire::Header without_events = header;
+  without_events.allocation_slots_used = 0;
+  for (wire::Ring& ring : without_events.rings) ring.tickets = 0;
+  const std::string_view start(reinterpret_cast<const char*>(&without_events), sizeof without_events);
+  const ReadAt read_at = [&](uint64_t offset, std::span<char> into) {
+    return offset == 0 ? start.copy(into.data(), into.size()) : read_fully(file.get(), offset, into);
+  };
+  return {path, read_at, static_cast<uint64_t>(lseek(file.get(), 0, SEEK_END)),
+          [](const wire::Header&) { return Liveness::kUnknown; }};
+} catch (const std::bad_alloc&) {
+  throw InputError(fmt::format("there is not enough memory to read {}", path));
+}
+
+Liveness Source::liveness() const {
+  if (header.ending != wire::Ending::kNone) return Liveness::kEnded;
+  if (pack_offset != 0) return liveness_when_packed(header);
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  return writer_liveness(file.get(), header, this_machine());
+}
+
 std::vector<int> Run::attempts() const {
   std::set<int> numbers;
-  for (const Source& source : sources) numbers.insert(source.header.identity.attempt);
+  for (const Source& source : sources) numbers.insert({source.attempts.first, source.attempts.last});
   return {numbers.begin(), numbers.end()};
 }
 
@@ -221,19 +235,7 @@ Catalogue find_traces(const std::vector<std::string>& paths) {
                                              : finder.problems.front());
   }
   remove_duplicates(finder.sources);
-  DisjointSets sets = group_into_runs(finder.sources);
-  std::map<size_t, Run> runs;
-  for (size_t i = 0; i < finder.sources.size(); ++i) {
-    const wire::Identity& identity = finder.sources[i].header.identity;
-    Run& run = runs[sets.root(i)];
-    if (run.sources.empty() || identity.run_started_ns < run.started_ns) {
-      run.id = field_text(identity.run_id);
-      run.started_ns = identity.run_started_ns;
-    }
-    run.sources.push_back(finder.sources[i]);
-  }
-  Catalogue catalogue{{}, std::move(finder.problems)};
-  for (auto& [root, run] : runs) catalogue.runs.push_back(std::move(run));
+  Catalogue catalogue{group_into_runs(std::move(finder.sources)), std::move(finder.problems)};
   std::sort(catalogue.runs.begin(), catalogue.runs.end(),
             [](const Run& a, const Run& b) { return a.started_ns > b.started_ns; });
   return catalogue;

@@ -3,6 +3,7 @@
 
 #include <map>
 
+#include "tracer/reader/attempts.hpp"
 #include "tracer/reader/trace.hpp"
 
 namespace gputrace {
@@ -15,8 +16,13 @@ struct Source {
   uint64_t pack_size = 0;
   bool named = false;             // The user gave this file itself, not its folder or a sibling.
   std::function<Trace()> make{};  // Set if the trace is not just what the file holds.
+  AttemptRange attempts{};        // Not `header.identity.attempt`, which is only what a variable said.
 
   Trace read() const;
+  // Cheaper than read(): the events and allocations may be left out.
+  Trace read_definitions() const;
+  // Now, or when it was packed.
+  Liveness liveness() const;
 };
 
 struct Run {

@@ -1,6 +1,7 @@
 // Making a trace smaller: in memory when there are thousands, and for packs.
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "tracer/format/snapshot.hpp"
 #include "tracer/reader/trace.hpp"
@@ -58,10 +59,9 @@ void Trace::keep_latest(size_t most_calls, size_t most_collectives) {
 }
 
 void Trace::blank_unused_frames() {
-  std::vector<bool> used(definitions.size() / 8 + 1);
+  std::unordered_set<wire::Id> used;
   const auto mark_stack = [&]<class Record>(wire::Id id) {
-    for (auto frame = find<Record>(id); frame && !used[frame->id]; frame = find<Record>(frame->caller))
-      used[frame->id] = true;
+    for (auto frame = find<Record>(id); frame && used.insert(frame->id).second;) frame = find<Record>(frame->caller);
   };
   const auto mark = [&](wire::Site site) {
     mark_stack.operator()<wire::NativeFrame>(site.native);
@@ -75,9 +75,10 @@ void Trace::blank_unused_frames() {
   for (const auto& record : all<wire::Communicator>()) mark(record.site);
   for (const auto& record : all<wire::Initialisation>()) mark(record.site);
   for (const auto& record : all<wire::MaskChange>()) mark(record.site);
+  for (const auto& record : all<wire::MissingImport>()) mark(record.site);
   for (const auto& record : all<wire::ThreadStack>()) mark(record.site);
   for_each_definition([&](wire::Id id, wire::Type type, std::span<char> body) {
-    if ((type == wire::Type::kNativeFrame || type == wire::Type::kPythonFrame) && !used[id])
+    if ((type == wire::Type::kNativeFrame || type == wire::Type::kPythonFrame) && !used.contains(id))
       std::fill(body.begin(), body.end(), 0);
   });
 }
@@ -88,7 +89,7 @@ void Trace::add_definitions(std::string_view records) {
     std::erase_if(*events, [&](const Event* event) { return lies_in(definitions, event); });
   definitions.resize(wire::align8(definitions.size()));
   definitions.insert(definitions.end(), records.begin(), records.end());
-  listed_.clear();
+
   index_definitions();
   add_kept_events();
 }

@@ -25,41 +25,6 @@ void prefer_huge_pages(std::span<char> bytes) {
   if (std::align(kHugePage, kHugePage, start, size) != nullptr) madvise(start, size - size % kHugePage, MADV_HUGEPAGE);
 }
 
-size_t payload_size(const Event& event) {
-  if (event.has_handles()) return sizeof(wire::Handles);
-  if (event.has_ordinals()) return sizeof(wire::Ordinals);
-  if (event.is_span()) return sizeof(wire::Span);
-  switch (event.kind) {
-    case Kind::kLaunch:
-    case Kind::kKernelQuery:
-      return sizeof(wire::Launch);
-    case Kind::kModuleLoad:
-      return sizeof(wire::ModuleLoad);
-    case Kind::kAllocate:
-    case Kind::kFree:
-      return sizeof(wire::Block);
-    case Kind::kCopy:
-    case Kind::kFill:
-      return sizeof(wire::Copy);
-    case Kind::kCreateCommunicator:
-    case Kind::kEndCommunicator:
-    case Kind::kCommunicatorError:
-      return sizeof(wire::CommunicatorCall);
-    case Kind::kCollective:
-      return sizeof(wire::Collective);
-    default:
-      return 0;
-  }
-}
-
-const Event* event_in(std::string_view bytes) {
-  if (bytes.size() < sizeof(Event)) return nullptr;
-  const auto* event = reinterpret_cast<const Event*>(bytes.data());
-  const bool sound =
-      event->size % 8 == 0 && event->size <= bytes.size() && event->size >= sizeof(Event) + payload_size(*event);
-  return sound ? event : nullptr;
-}
-
 // How much of the region's first `wanted` bytes the file really has.
 uint64_t available(const wire::Region& region, uint64_t wanted, uint64_t length) {
   return region.offset >= length ? 0 : std::min({wanted, region.size, length - region.offset});
@@ -96,9 +61,46 @@ std::string_view wrapping_of(std::string_view start) {
   return slice(start, 257).starts_with("ustar") ? "tar" : "";
 }
 
+// A chunk that its thread still owned when its turn came outlives the thread's later ones. What is left of each thread
+// must be its newest calls without a hole, so such chunks count as overwritten. `order` is oldest first.
+void drop_chunks_before_holes(std::string_view bytes, const std::vector<wire::Chunk>& chunks,
+                              std::vector<size_t>& order, wire::Ring& ring) {
+  struct History {
+    uint16_t oldest_serial = 1;
+    bool has_hole = false;
+  };
+  std::map<int32_t, History> threads;
+  std::vector<size_t> unbroken;
+  for (auto index = order.rbegin(); index != order.rend(); ++index) {
+    const wire::Chunk& chunk = chunks[*index];
+    const Event* first = event_in(slice(bytes, *index * ring.chunk_size + sizeof chunk, chunk.used));
+    if (first != nullptr && first->thread != 0 && chunk.serial != 0) {
+      History& history = threads[first->thread];
+      // Before a thread's first chunk come those of an earlier thread with the same id.
+      history.has_hole |= history.oldest_serial != 1 && history.oldest_serial != wire::serial_after(chunk.serial);
+      history.oldest_serial = chunk.serial;
+      if (history.has_hole) {
+        ring.overwritten_records += chunk.records;
+        ring.overwritten_launches += chunk.launches;
+        continue;
+      }
+    }
+    unbroken.push_back(*index);
+  }
+  order.assign(unbroken.rbegin(), unbroken.rend());
+}
+
 bool earlier(const Event* one, const Event* other) { return one->begin < other->begin; }
 
 }  // namespace
+
+const Event* event_in(std::string_view bytes) {
+  if (bytes.size() < sizeof(Event)) return nullptr;
+  const auto* event = reinterpret_cast<const Event*>(bytes.data());
+  const bool sound = event->size % 8 == 0 && event->size <= bytes.size() &&
+                     event->size >= sizeof(Event) + wire::facts_of(event->kind).payload_size;
+  return sound ? event : nullptr;
+}
 
 std::span<const wire::Operand> Event::operands() const {
   if (kind != Kind::kLaunch) return {};
@@ -153,7 +155,6 @@ Trace::Trace(std::string file_path, const ReadAt& read, uint64_t length,
   length = std::min(length, wire::kLargestFile);
   damaged |= !check_regions(path, header, length) && missing_bytes == 0 && has(wire::kUsedGpu);
   complete_since = header.packed_complete_since;
-  launches = header.rings[wire::kCallRing].overwritten_launches;
 
   // Rings first: whatever an event refers to was defined before it.
   read_events(read, length, wire::kCallRing, calls);
@@ -163,8 +164,8 @@ Trace::Trace(std::string file_path, const ReadAt& read, uint64_t length,
   });
   read_events(read, length, wire::kCollectiveRing, collectives);
   read_failures(read, length);
-  launches +=
-      std::count_if(calls.begin(), calls.end(), [](const Event* event) { return event->kind == Kind::kLaunch; });
+  launches = header.rings[wire::kCallRing].overwritten_launches +
+             std::count_if(calls.begin(), calls.end(), [](const Event* event) { return event->kind == Kind::kLaunch; });
 
   allocations.resize(available(header.allocations, header.allocation_slots_used * sizeof(wire::Allocation), length) /
                      sizeof(wire::Allocation));
@@ -177,7 +178,9 @@ Trace::Trace(std::string file_path, const ReadAt& read, uint64_t length,
     read(offsetof(wire::Header, definitions_used), {reinterpret_cast<char*>(&used), sizeof used});
   definitions.resize(available(header.definitions, used, length));
   read(header.definitions.offset, definitions);
+  move_late_definitions();
   index_definitions();
+  if (has(wire::kReusedCommunicators)) reorder_communicators();
   add_kept_events();
 }
 
@@ -224,6 +227,8 @@ std::vector<std::string_view> Trace::read_chunks(const ReadAt& read, uint64_t le
   damaged |= liveness == Liveness::kEnded && ring.overwritten_records == 0 && (blank > kMostBlank || lost_all);
   std::sort(order.begin(), order.end(),
             [&](size_t a, size_t b) { return chunks[a].generation < chunks[b].generation; });
+  if (index != wire::kFailureRing && ring.tickets > ring.chunk_count)
+    drop_chunks_before_holes({bytes.data(), size}, chunks, order, header.rings[index]);
   std::vector<std::string_view> contents;
   for (const size_t i : order) {
     damaged |= chunks[i].used > ring.chunk_size - sizeof(wire::Chunk);
@@ -237,6 +242,7 @@ std::vector<std::string_view> Trace::read_chunks(const ReadAt& read, uint64_t le
       complete_since = first->begin;
     }
   }
+  if (index == wire::kCallRing) complete_since = std::max(complete_since, ring.overwritten_until);
   return contents;
 }
 
@@ -279,27 +285,6 @@ void Trace::read_failures(const ReadAt& read, uint64_t length) {
   rings_[wire::kFailureRing].reset();
 }
 
-bool Trace::for_each_definition(const std::function<void(wire::Id, wire::Type, std::span<char>)>& visit) {
-  for (size_t offset = sizeof(wire::Definition); offset + sizeof(wire::Definition) <= definitions.size();) {
-    const auto record = *reinterpret_cast<const wire::Definition*>(&definitions[offset]);
-    if (record.size < sizeof record || record.size > definitions.size() - offset) return false;
-    visit(offset / 8, record.type, {&definitions[offset] + sizeof record, record.size - sizeof record});
-    offset += wire::align8(record.size);
-  }
-  return true;
-}
-
-void Trace::index_definitions() {
-  const bool sound = for_each_definition([&](wire::Id id, wire::Type type, std::span<char>) {
-    if (type != wire::Type::kText && type != wire::Type::kNativeFrame && type != wire::Type::kPythonFrame)
-      listed_.emplace_back(type, id);
-    if (listed_.size() > limits::kRecords)
-      throw InputError(fmt::format("{} holds more than {} definitions, which is the limit", path, limits::kRecords));
-  });
-  damaged |= !sound && missing_bytes == 0;
-  for (const auto& names : all<wire::ApiNames>()) api_names_ = names.tail;
-}
-
 void Trace::add_kept_events() {
   // For each ring: by time, and then by thread.
   std::map<uint64_t, std::map<int32_t, const Event*>> kept_calls, kept_collectives;
@@ -320,24 +305,6 @@ void Trace::add_kept_events() {
     }
     std::inplace_merge(events->begin(), events->begin() + known, events->end(), earlier);
   }
-}
-
-std::optional<std::string_view> Trace::body_of(wire::Id id, wire::Type type) const {
-  const size_t offset = id * size_t{8};
-  if (id == 0 || offset + sizeof(wire::Definition) > definitions.size()) return std::nullopt;
-  const auto& record = *reinterpret_cast<const wire::Definition*>(&definitions[offset]);
-  if (record.type != type || record.size < sizeof record || record.size > definitions.size() - offset)
-    return std::nullopt;
-  return std::string_view(definitions.data() + offset + sizeof record, record.size - sizeof record);
-}
-
-std::string_view Trace::text(wire::Id id) const { return body_of(id, wire::Type::kText).value_or(""); }
-
-std::string_view Trace::api_name(const Event& event) const {
-  std::string_view names = api_names_;
-  for (size_t skipped = 0; skipped < event.api && !names.empty(); ++skipped) take_until(names, '\0');
-  const std::string_view name = take_until(names, '\0');
-  return name.empty() ? "unknown call" : name;
 }
 
 int64_t Trace::time_ns(uint64_t ticks) const {

@@ -3,10 +3,10 @@
 
 #include <cstring>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,14 +16,9 @@
 #include "tracer/format/failures.hpp"
 #include "tracer/format/text.hpp"
 #include "tracer/inspect/process_status.hpp"
+#include "tracer/values/input_error.hpp"
 
 namespace gputrace {
-
-// Input that cannot be used at all. The message names the cause.
-class InputError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 // A checked event, with room behind it for the payload of its kind.
 struct Event : wire::Event {
@@ -34,15 +29,18 @@ struct Event : wire::Event {
   std::span<const wire::Operand> operands() const;
   bool returned() const { return result != wire::kNotReturned; }
   bool has(wire::EventFlags flag) const { return (flags & flag) != 0; }
-  bool has_handles() const {
-    return kind == wire::Kind::kGraphLaunch || (kind >= wire::Kind::kCreateStream && kind <= wire::Kind::kEndCapture);
-  }
-  bool has_ordinals() const { return kind >= wire::Kind::kSelectDevice && kind <= wire::Kind::kDisablePeer; }
-  bool is_span() const { return kind >= wire::Kind::kKernelRun && kind <= wire::Kind::kCloseRange; }
+  bool has_handles() const { return wire::carries<wire::Handles>(kind); }
+  bool has_ordinals() const { return wire::carries<wire::Ordinals>(kind); }
+  // The payload starts with the id of a communicator.
+  bool has_communicator() const { return wire::carries<wire::CommunicatorCall, wire::Collective>(kind); }
+  bool is_span() const { return wire::carries<wire::Span>(kind); }
   bool is_nccl() const { return api >> 8 == 2; }
   bool is_runtime() const { return api >> 8 == 0; }
   bool failed() const;
 };
+
+// Null unless the bytes start with a whole event.
+const Event* event_in(std::string_view bytes);
 
 // A kernel's run or the edge of a range. These share the call ring, but are no calls, so rules do not meet them there.
 struct Span : wire::Event, wire::Span {};
@@ -81,11 +79,14 @@ class Trace {
 
   template <class Record>
   std::optional<Defined<Record>> find(wire::Id id) const {
-    const std::optional<std::string_view> body = body_of(id, Record::kType);
-    constexpr size_t kHead = std::is_empty_v<Record> ? 0 : sizeof(Record);
-    if (!body || body->size() < kHead) return std::nullopt;
-    Defined<Record> record{{}, id, body->substr(kHead)};
-    if constexpr (kHead != 0) memcpy(static_cast<Record*>(&record), body->data(), kHead);
+    const wire::Definition* stored = definition_at(id);
+    if (stored == nullptr || stored->type != Record::kType) return std::nullopt;
+    const std::string_view body(reinterpret_cast<const char*>(stored + 1), stored->size - sizeof *stored);
+    const size_t struct_size = wire::stored_struct_size<Record>(*stored);
+    if (body.size() < struct_size) return std::nullopt;
+    Defined<Record> record{{}, id, body.substr(struct_size)};
+    if constexpr (!std::is_empty_v<Record>)
+      memcpy(static_cast<Record*>(&record), body.data(), std::min(struct_size, sizeof(Record)));
     return record;
   }
 
@@ -100,6 +101,8 @@ class Trace {
     return records;
   }
 
+  // Ascending.
+  const std::vector<wire::Id>& frame_ids() const { return frame_ids_; }
   std::string_view text(wire::Id id) const;
   std::string_view api_name(const Event& event) const;
   int64_t time_ns(uint64_t ticks) const;
@@ -134,7 +137,10 @@ class Trace {
   uint64_t complete_since = 0;
 
  private:
-  std::optional<std::string_view> body_of(wire::Id id, wire::Type type) const;
+  // Null unless a whole record lies there.
+  const wire::Definition* definition_at(wire::Id id) const;
+  void move_late_definitions();
+  void reorder_communicators();
   void index_definitions();
   std::vector<std::string_view> read_chunks(const ReadAt& read, uint64_t length, wire::RingIndex index);
   void read_events(const ReadAt& read, uint64_t length, wire::RingIndex index, std::vector<const Event*>& events);
@@ -142,6 +148,8 @@ class Trace {
   void add_kept_events();
 
   std::vector<std::pair<wire::Type, wire::Id>> listed_;
+  std::vector<wire::Id> frame_ids_;
+  std::map<wire::Id, size_t> late_offsets_;
   std::string_view api_names_;
   std::unique_ptr<char[]> rings_[wire::kRingCount];
 };

@@ -32,7 +32,7 @@ bool cycle_counter_is_reliable() {
   std::string_view sources =
       read_small_file("/sys/devices/system/clocksource/clocksource0/available_clocksource", buffer);
   while (!sources.empty()) {
-    if (take_until(sources, ' ') == "tsc") return true;
+    if (take_until(sources, ' ') == arch::kCycleClock) return true;
   }
   return false;
 }

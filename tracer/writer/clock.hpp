@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <ctime>
 
+#include "tracer/arch/arch.hpp"
 #include "tracer/format/layout.hpp"
 
 namespace gputrace {
@@ -17,9 +18,7 @@ inline int64_t clock_ns(clockid_t clock) {
 extern bool ticks_are_cycles;
 
 inline uint64_t ticks() {
-#ifdef __x86_64__
-  if (ticks_are_cycles) return __builtin_ia32_rdtsc();
-#endif
+  if (ticks_are_cycles) return arch::read_cycles();
   return clock_ns(CLOCK_MONOTONIC);
 }
 

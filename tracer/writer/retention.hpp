@@ -5,7 +5,8 @@
 
 namespace gputrace {
 
-// Spares the newest `keep` runs, live ones, files that somebody renamed, and the first failure of a crash loop.
+// Spares the newest `keep` healthy runs, as many failed ones and as many probes; also live runs, files that somebody
+// renamed, and the first failure of a crash loop.
 void remove_old_runs(const TraceFolder& names, int folder, const wire::Identity& own, unsigned keep);
 
 }  // namespace gputrace

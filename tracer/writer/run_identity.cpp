@@ -1,5 +1,7 @@
 #include "tracer/writer/run_identity.hpp"
 
+#include <csignal>
+
 #include "tracer/format/hash.hpp"
 #include "tracer/inspect/process_status.hpp"
 #include "tracer/writer/clock.hpp"
@@ -45,6 +47,29 @@ bool file_contains(const char* path, std::string_view needle) {
   return false;
 }
 
+// The start of a variable's value, as another process had it when it began; empty if it was unset.
+FixedText<512> initial_value(int pid, std::string_view name) {
+  const Descriptor file(open(proc_path(pid, "environ").c_str(), O_RDONLY | O_CLOEXEC));
+  FixedText<512> entry;
+  char buffer[1024];
+  for (ssize_t size = 0; file && (size = read(file.get(), buffer, sizeof buffer)) > 0;) {
+    for (std::string_view rest(buffer, size); !rest.empty();) {
+      const bool ends_here = rest.find('\0') != std::string_view::npos;
+      entry << take_until(rest, '\0');
+      if (!ends_here) break;
+      if (std::string_view value = entry.view(); take_until(value, '=') == name) return FixedText<512>() << value;
+      entry.shorten(0);
+    }
+  }
+  return {};
+}
+
+bool has_shim(int pid) {
+  // The environment is quick to read, but a process that sets its title wipes it.
+  return contains(initial_value(pid, "LD_PRELOAD").view(), "libgputrace") ||
+         file_contains(proc_path(pid, "maps").c_str(), "/libgputrace.so");
+}
+
 // These start one job after another, each in a process group of its own.
 bool starts_separate_jobs(std::string_view name) {
   for (const std::string_view host : {"bash", "sh", "dash", "zsh", "fish", "ksh", "csh", "tcsh", "sshd", "screen"}) {
@@ -53,17 +78,50 @@ bool starts_separate_jobs(std::string_view name) {
   return name.starts_with("tmux") || name.starts_with("jupyter");
 }
 
+// A shell without job control makes its background commands ignore Ctrl-C; one with it keeps the terminal from them.
+bool runs_in_background() {
+  struct sigaction interrupt {};
+  if (sigaction(SIGINT, nullptr, &interrupt) == 0 && interrupt.sa_handler == SIG_IGN) return true;
+  if (getpgrp() == getpgid(getppid())) return false;
+  const Descriptor terminal(open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
+  return !terminal || tcgetpgrp(terminal.get()) != getpgrp();
+}
+
+// Whether the parent has another child that runs this program, or has only just been forked and may be about to.
+bool may_have_twin(const ProcessStatus& self, const ProcessStatus& parent) {
+  PathText path = proc_path(self.parent, "task/");
+  path << self.parent << "/children";
+  char buffer[2048];
+  std::string_view children = read_small_file(path.c_str(), buffer);
+  // Not every kernel lists them.
+  if (children.empty()) return true;
+  while (!children.empty()) {
+    const int pid = parse_integer(take_until(children, ' ')).value_or(0);
+    const auto sibling = pid != getpid() ? process_status(pid) : std::nullopt;
+    if (!sibling) continue;
+    const std::string_view name = field_text(sibling->name);
+    if (name == field_text(self.name) || name == field_text(parent.name)) return true;
+  }
+  return false;
+}
+
+// Rank variables alone do not show it: they may be exported for all that a shell starts.
+bool is_one_of_parents_ranks() {
+  const RankVariables* names = launcher_variables();
+  if (names == nullptr || number_in(names->world_size) < 2 || !was_started_as_rank()) return false;
+  const auto self = process_status(getpid());
+  const auto parent = process_status(getppid());
+  if (!self || !parent || !starts_separate_jobs(parent->name)) return true;
+  return runs_in_background() || may_have_twin(*self, *parent);
+}
+
 // The run is named after the outermost ancestor that has the shim loaded.
 void identify_run(wire::Identity& identity, ProcessStatus root) {
   int root_pid = identity.pid;
   for (int depth = 0; depth < 32 && root.parent > 0; ++depth) {
     const auto parent = process_status(root.parent);
     if (!parent || (parent->group != root.group && starts_separate_jobs(parent->name))) break;
-    // The environment is quick to read, but a process that sets its title wipes it.
-    if (!file_contains(proc_path(root.parent, "environ").c_str(), "libgputrace") &&
-        !file_contains(proc_path(root.parent, "maps").c_str(), "libgputrace")) {
-      break;
-    }
+    if (!has_shim(root.parent)) break;
     root_pid = root.parent;
     root = *parent;
   }
@@ -93,14 +151,39 @@ FixedText<96> shared_run_id() {
   return id;
 }
 
+// Started once for each rank by a launcher that gives no id, all must still arrive at the same one.
+FixedText<96> choose_run_id() {
+  FixedText<96> id = shared_run_id();
+  if (!id.empty()) return id;
+  const int owner = is_one_of_parents_ranks() ? getppid() : getpid();
+  wire::Identity machine{};
+  identify_machine(machine);
+  const uint64_t start = process_status(owner).value_or(ProcessStatus{}).start;
+  (id << owner << '-').append_digits(mix(hash_text(machine.host, hash_text(machine.boot_id)), start) & 0xffffff, 16, 6);
+  return id;
+}
+
+uint64_t job_array() {
+  // The variable that only a task of an array has, and the one that its tasks share.
+  constexpr std::pair<const char*, const char*> kSchedulers[] = {{"SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_JOB_ID"},
+                                                                 {"PBS_ARRAY_INDEX", "PBS_ARRAY_ID"},
+                                                                 {"LSB_JOBINDEX", "LSB_JOBID"},
+                                                                 {"SGE_TASK_ID", "JOB_ID"}};
+  for (const auto& [task, array] : kSchedulers) {
+    if (number_in(task) >= 0 && !variable_text(array).empty()) return hash_text(variable_text(array));
+  }
+  return 0;
+}
+
 bool has_rank_variable() { return launcher_variables() != nullptr; }
 
 bool was_started_as_rank() {
   const RankVariables* names = launcher_variables();
   if (names == nullptr) return false;
-  FixedText<64> entry;
-  entry << '\0' << names->rank << '=' << variable_text(names->rank) << '\0';
-  return !file_contains(proc_path(getppid(), "environ").c_str(), entry.view());
+  if (initial_value(getppid(), names->rank).view() != variable_text(names->rank)) return true;
+  // A launcher may have its node's number as its rank, which one of its workers then shares in a larger world.
+  const auto parents_world = initial_value(getppid(), names->world_size);
+  return !parents_world.empty() && parents_world.view() != variable_text(names->world_size);
 }
 
 void identify_rank(wire::Identity& identity) {

@@ -7,6 +7,8 @@ namespace {
 
 const char* error_text(int error) {
   if (error == EFBIG) return "the file size limit (ulimit -f) is below GPUTRACE_BUFFER";
+  if (error == EDQUOT) return "the run has reached GPUTRACE_LIMIT, or a disk quota";
+  if (error == ENOSPC) return "No space left on device, or too little to spare";
   if (error == ENODEV) return "this file system has no shared mappings";
   if (error == ELOOP) return "the path has a loop, or another user's link in a folder that all can write to";
   return strerror(error);
@@ -48,10 +50,11 @@ void TraceFile::complain_of_copy(int error) {
              << spool_.path().view();
 }
 
-void TraceFile::finish(const TraceWriter& writer, const Settings& settings) {
+void TraceFile::finish(TraceWriter& writer, const Settings& settings) {
   if (!spool_.path().empty()) {
     if (const int error = spool_.wait_for_copier(writer); error != 0) complain_of_copy(error);
   } else if (folder_) {
+    writer.trim();
     folder_->finish(writer.header().identity, settings.file_mode);
   }
 }
@@ -59,8 +62,19 @@ void TraceFile::finish(const TraceWriter& writer, const Settings& settings) {
 bool child_has_trace(std::string_view pattern, const wire::Identity& parent, int pid) {
   const Mounts mounts;
   if (spool_holds_child(mounts, parent, pid)) return true;
-  return mounts.is_local(expand_placeholders(pattern, parent).view()) &&
-         TraceFolder(pattern, parent).holds_child(parent, pid);
+  wire::Identity child = parent;
+  child.pid = pid;
+  return mounts.is_local(expand_placeholders(pattern, child).view()) &&
+         TraceFolder(pattern, child).holds_child(parent, pid);
+}
+
+bool run_has_trace(std::string_view pattern, const wire::Identity& own) {
+  const Mounts mounts;
+  // Where each process has a name of its own, the parent's is the one to try.
+  wire::Identity parent = own;
+  parent.pid = own.parent_pid;
+  if (!mounts.is_local(expand_placeholders(pattern, parent).view())) return spool_holds_run(mounts, own);
+  return TraceFolder(pattern, parent).holds_run(own);
 }
 
 }  // namespace gputrace

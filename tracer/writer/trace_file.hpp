@@ -1,7 +1,7 @@
 // One process's trace file: mapped where it was asked for if that is safe, and otherwise spooled and copied there.
 #pragma once
 
-#include "tracer/writer/spool.hpp"
+#include "tracer/copy/spool.hpp"
 
 namespace gputrace {
 
@@ -13,7 +13,7 @@ class TraceFile {
   // Puts a file under the writer, in place of its small one if it has one. False if there is to be no trace.
   bool create(TraceWriter& writer, Extent extent, const Settings& settings, std::string_view pattern);
   // After the ending has been written. Waits a second at most for a network file system.
-  void finish(const TraceWriter& writer, const Settings& settings);
+  void finish(TraceWriter& writer, const Settings& settings);
   // For the user, if either of those met trouble.
   std::string_view complaint() const { return complaint_.view(); }
 
@@ -30,5 +30,7 @@ class TraceFile {
 
 // Whether the process with this pid, a child of `parent`, has a trace. Touches no network file system.
 bool child_has_trace(std::string_view pattern, const wire::Identity& parent, int pid);
+// Whether a glance shows that another process of this run has one. Touches no network file system either.
+bool run_has_trace(std::string_view pattern, const wire::Identity& own);
 
 }  // namespace gputrace

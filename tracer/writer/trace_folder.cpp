@@ -8,8 +8,10 @@
 #include <cstdio>
 
 #include "tracer/inspect/process_status.hpp"
-#include "tracer/inspect/spool_folders.hpp"
+
+#include "tracer/inspect/sighting_name.hpp"
 #include "tracer/writer/retention.hpp"
+#include "tracer/writer/room.hpp"
 
 namespace gputrace {
 namespace {
@@ -76,6 +78,19 @@ bool same_run(const wire::Identity& one, const wire::Identity& other) {
   return field_text(one.run_id) == field_text(other.run_id);
 }
 
+// No trace takes more than half of the room, so that later ones are shorter rather than missing.
+int fit_into_room(const TraceFolder& names, int folder, TraceWriter& writer, Extent extent, const Settings& settings) {
+  const uint64_t wanted = writer.length_of(extent);
+  const Room room = make_room(names, folder, writer.header().identity, 2 * wanted, settings.limit_bytes);
+  if (room.removed_traces) writer.set_flag(wire::kRemovedOthers);
+  if (room.bytes >= 2 * wanted) return 0;
+  if (extent != Extent::kFull || room.bytes < TraceWriter::kSmallestSize)
+    return room.is_bound_by_limit ? EDQUOT : ENOSPC;
+  writer.shrink(room.bytes / 2);
+  if (writer.length_of(extent) < wanted) writer.set_flag(wire::kShrunk);
+  return 0;
+}
+
 }  // namespace
 
 int open_trace_at(int folder, const char* name) {
@@ -89,6 +104,12 @@ int open_trace_at(int folder, const char* name) {
 bool read_header_at(int folder, const char* name, wire::Header& header) {
   const Descriptor file(open_trace_at(folder, name));
   return file && read_header(file.get(), header);
+}
+
+void remove_trace(int folder, const char* name, uint64_t nonce) {
+  unlinkat(folder, sighting_name(nonce).c_str(), 0);
+  unlinkat(folder, unfinished_sighting_name(nonce).c_str(), 0);
+  unlinkat(folder, name, 0);
 }
 
 bool is_trace_of_child(int folder, const char* name, const wire::Identity& parent, int pid) {
@@ -121,7 +142,8 @@ PathText expand_placeholders(std::string_view pattern, const wire::Identity& ide
 
 TraceFolder::TraceFolder(std::string_view pattern, const wire::Identity& identity)
     : TraceFolder(expand_placeholders(pattern, identity).view()) {
-  names_vary_ = contains(pattern, "%r") || contains(pattern, "%p");
+  named_by_rank_ = contains(pattern, "%r");
+  names_vary_ = named_by_rank_ || contains(pattern, "%p");
 }
 
 TraceFolder::TraceFolder(std::string_view path) {
@@ -169,6 +191,23 @@ bool TraceFolder::may_be_trace(std::string_view name) const {
                           (names_vary_ || (name.starts_with(stem) && slice(name, stem.size()).starts_with('.'))));
 }
 
+bool TraceFolder::may_be_trace_from(std::string_view name, const wire::Identity& identity) const {
+  if (name.starts_with('.') && !main_name_.view().starts_with('.')) return false;
+  return may_be_trace(name) && (names_vary_ || name == main_name_.view() || contains(name, field_text(identity.host)));
+}
+
+// Like unfinished_name(), with any pid and nonce.
+bool TraceFolder::is_unfinished_name(std::string_view name, const wire::Identity& identity) const {
+  NameText host;
+  host << '.' << field_text(identity.host) << '.';
+  const size_t start = name.rfind(host.view());
+  if (!name.starts_with('.') || start == std::string_view::npos || !may_be_trace(slice(name, 1))) return false;
+  std::string_view rest = slice(name, start + host.size());
+  const bool has_pid = parse_integer(take_until(rest, '.')).has_value();
+  const std::string_view nonce = take_until(rest, '.');
+  return has_pid && nonce.size() == 6 && parse_integer(nonce, 16).has_value();
+}
+
 NameText TraceFolder::locate(int folder, const wire::Identity& identity) const {
   for (const NameText& name : {sibling_name(identity), main_name_, retired_name(identity)}) {
     wire::Header header;
@@ -190,7 +229,12 @@ bool TraceFolder::take_main_name(int folder, const char* current, const wire::Id
         holder.identity.run_started_ns > identity.run_started_ns) {
       return false;
     }
-    if (!rename_unless_taken(folder, main_name_.c_str(), retired_name(holder.identity).c_str())) return false;
+    // Its parent looks for it under the sibling's name, so the other one serves only if an earlier process has that.
+    NameText aside = sibling_name(holder.identity);
+    if (wire::Header other;
+        read_header_at(folder, aside.c_str(), other) && other.identity.nonce != holder.identity.nonce)
+      aside = retired_name(holder.identity);
+    if (!rename_unless_taken(folder, main_name_.c_str(), aside.c_str())) return false;
   }
   return rename_unless_taken(folder, current, main_name_.c_str());
 }
@@ -205,18 +249,26 @@ int TraceFolder::create(TraceWriter& writer, Extent extent, const Settings& sett
   const Descriptor folder(open_folder(true));
   if (!folder) return errno;
   const wire::Identity& identity = writer.header().identity;
+  const FolderTurn turn(folder.get());
+  if (turn && writer.extent() == Extent::kNoFile) remove_unfinished_files(*this, folder.get(), identity, 0);
+  if (const int error = fit_into_room(*this, folder.get(), writer, extent, settings); error != 0) return error;
+
   const NameText unfinished = unfinished_name(identity);
   const Descriptor file(openat(folder.get(), unfinished.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) return errno;
+  // The mapping keeps the lock after the descriptor is closed, until the process ends.
+  const bool is_locked = flock(file.get(), LOCK_EX | LOCK_NB) == 0;
   const NameText small_file = writer.extent() == Extent::kSmall ? locate(folder.get(), identity) : NameText();
   if (const int error = writer.move_to(file.get(), extent); error != 0) {
     unlinkat(folder.get(), unfinished.c_str(), 0);
     return error;
   }
-  // The mapping keeps the lock after the descriptor is closed, until the process ends.
-  if (flock(file.get(), LOCK_EX | LOCK_NB) == 0) writer.set_flag(wire::kLockedWhileLive);
+  if (is_locked) writer.set_flag(wire::kLockedWhileLive);
   fchmod(file.get(), settings.file_mode & ~0222);
 
+  // In our turn nobody else renames files, so the name is still that of our small one.
+  if (!small_file.empty() && turn && renameat(folder.get(), unfinished.c_str(), folder.get(), small_file.c_str()) == 0)
+    return 0;
   if (!small_file.empty()) unlinkat(folder.get(), small_file.c_str(), 0);
   return publish(folder.get(), identity, settings.earlier_runs_kept, kPrompt);
 }
@@ -241,15 +293,24 @@ void TraceFolder::finish(const wire::Identity& identity, mode_t mode) const {
   if (file) fchmod(file.get(), mode);
 }
 
+bool TraceFolder::holds_run(const wire::Identity& identity) const {
+  const Descriptor folder(open_folder(false));
+  wire::Header holder;
+  // An id may be given to one run after another.
+  return read_header_at(folder.get(), main_name_.c_str(), holder) && same_run(holder.identity, identity) &&
+         (holder.clock.last_seen_ns >= identity.run_started_ns || holder.ending == wire::Ending::kNone);
+}
+
 bool TraceFolder::holds_child(const wire::Identity& parent, int pid) const {
-  // The folder may be a data set's, with millions of files, and the job is waiting in kill or waitpid.
-  constexpr int64_t kTimeLimitNs = 50'000'000;
   const Descriptor folder(open_folder(false));
   wire::Identity child = parent;
   child.pid = pid;
   bool found = is_trace_of_child(folder.get(), main_name_.c_str(), parent, pid) ||
                is_trace_of_child(folder.get(), sibling_name(child).c_str(), parent, pid);
-  if (found) return true;
+  // The job is waiting in kill or waitpid, and the folder may be a data set's, with millions of files. So it is
+  // searched only where the name depends on the child's rank, or an earlier process with its pid has the usual one.
+  if (found || (!named_by_rank_ && faccessat(folder.get(), sibling_name(child).c_str(), F_OK, 0) != 0)) return found;
+  constexpr int64_t kTimeLimitNs = 50'000'000;
   NameText marker;
   marker << '.' << pid;
   const int64_t deadline = clock_ns(CLOCK_THREAD_CPUTIME_ID) + kTimeLimitNs;

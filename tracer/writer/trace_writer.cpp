@@ -1,204 +1,174 @@
+// Writing records. trace_storage.cpp has what lies under them.
 #include "tracer/writer/trace_writer.hpp"
 
-#include <fcntl.h>
-#include <linux/fs.h>
-#include <linux/magic.h>
-#include <sys/ioctl.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/statfs.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
+#include <utility>
 
 namespace gputrace {
 namespace {
 
-constexpr uint64_t kLargestPage = 64 << 10;
-constexpr uint32_t kEventChunk = 4 << 10;
-constexpr uint32_t kFailureChunk = 16 << 10;
-constexpr uint64_t kSmallDefinitions = 192 << 10;
-constexpr int kReadWrite = PROT_READ | PROT_WRITE;
-constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-
-void lay_out(wire::Header& header, uint64_t size) {
-  uint64_t offset = wire::kHeaderSize;
-  const auto take = [&](uint64_t bytes, uint64_t unit) {
-    const wire::Region region{offset, bytes / unit * unit};
-    offset += region.size;
-    return region;
-  };
-  const auto take_ring = [&](uint64_t bytes, uint32_t chunk_size) {
-    const wire::Region region = take(bytes, chunk_size);
-    return wire::Ring{region, chunk_size, static_cast<uint32_t>(region.size / chunk_size)};
-  };
-  header.rings[wire::kFailureRing] = take_ring(std::clamp<uint64_t>(size / 16, 32 << 10, 256 << 10), kFailureChunk);
-  header.definitions = take(size / 4, kEventChunk);
-  header.allocations = take(size / 32, kEventChunk);
-  header.rings[wire::kCollectiveRing] = take_ring(size / 4, kEventChunk);
-  header.rings[wire::kCallRing] = take_ring(size - offset, kEventChunk);
-}
-
-// Stacks are many and can be done without, so they may not use up the room that communicators and errors need.
-uint64_t share_for(wire::Type type, uint64_t capacity) {
-  if (type == wire::Type::kNativeFrame) return capacity / 2;
-  if (type == wire::Type::kPythonFrame || type == wire::Type::kKernel) return capacity / 4 * 3;
-  if (type == wire::Type::kText || type == wire::Type::kLibrary) return capacity / 8 * 7;
-  return capacity;
-}
-
-// A page without disk space behind it would raise SIGBUS. Btrfs needs fresh space for every write, unless told not to.
-int reserve_space(int file, uint64_t length) {
-  if (struct statfs system{}; fstatfs(file, &system) == 0 && system.f_type == BTRFS_SUPER_MAGIC) {
-    int flags = 0;
-    if (ioctl(file, FS_IOC_GETFLAGS, &flags) == 0) ioctl(file, FS_IOC_SETFLAGS, &(flags |= FS_NOCOW_FL));
+// Some types have no bound, or can be done without. They may not use up the room that the others need.
+uint64_t share_for(wire::Type type, uint64_t capacity, Extent extent) {
+  switch (type) {
+    case wire::Type::kText:
+    case wire::Type::kLibrary:
+    case wire::Type::kNativeFrame:
+    case wire::Type::kPythonFrame:
+    case wire::Type::kModule:
+    case wire::Type::kKernel:
+    case wire::Type::kMemoryState:
+    case wire::Type::kChildEvent:
+      return extent == Extent::kFull ? capacity / 2 : capacity / 8 * 7;
+    case wire::Type::kKeptEvent:
+      return extent == Extent::kFull ? capacity / 8 * 5 : capacity;
+    case wire::Type::kCommunicator:
+      return capacity / 16 * 15;
+    default:
+      return capacity;
   }
-  int error = 0;
-  do {
-    error = posix_fallocate(file, 0, static_cast<off_t>(length));
-  } while (error == EINTR);
-  return error;
 }
 
-// Going over it would raise SIGXFSZ.
-bool exceeds_file_size_limit(uint64_t length) {
-  rlimit limit{};
-  return getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < length;
+// For two seconds at most, since the thread that it waits for may be this one, under a signal handler.
+template <class Condition>
+void wait_while(Condition holds) {
+  const int error_number = errno;
+  const timespec nap{0, 50'000};
+  for (int naps = 0; naps < 20000 && holds(); ++naps) syscall(SYS_nanosleep, &nap, nullptr);
+  errno = error_number;
 }
 
 }  // namespace
 
-int write_fully(int file, const char* data, uint64_t size, uint64_t offset) {
-  for (uint64_t done = 0; done < size;) {
-    const ssize_t written = pwrite(file, data + done, size - done, static_cast<off_t>(offset + done));
-    if (written == 0) return EIO;
-    if (written < 0 && errno != EINTR) return errno;
-    done += std::max<ssize_t>(written, 0);
+// Keeps a definition from being written to a trace that is just being copied to a file.
+class TraceWriter::Appending {
+ public:
+  explicit Appending(TraceWriter& writer) : count_(writer.appenders_) {
+    const std::atomic_ref is_moving(writer.is_moving_);
+    for (++count_; is_moving && !has_waited_out_; ++count_) {
+      --count_;
+      wait_while([&] { return is_moving.load(); });
+      has_waited_out_ = is_moving;
+    }
   }
-  return 0;
-}
+  ~Appending() { --count_; }
 
-bool TraceWriter::is_laid_out(const wire::Header& header, uint64_t size) {
-  if (size < kSmallestSize || size > wire::kLargestFile || size % kLargestPage != 0) return false;
-  wire::Header expected{};
-  lay_out(expected, size);
-  const auto same = [](const wire::Region& a, const wire::Region& b) {
-    return a.offset == b.offset && a.size == b.size;
-  };
-  return same(header.definitions, expected.definitions) && same(header.allocations, expected.allocations) &&
-         std::equal(header.rings, header.rings + wire::kRingCount, expected.rings, [&](const auto& a, const auto& b) {
-           return same(a.region, b.region) && a.chunk_size == b.chunk_size && a.chunk_count == b.chunk_count;
-         });
-}
-
-bool TraceWriter::start(uint64_t size) {
-  size_ = std::clamp(size, kSmallestSize, wire::kLargestFile) / kLargestPage * kLargestPage;
-  void* memory = mmap(nullptr, size_, kReadWrite, kAnonymous, -1, 0);
-  if (memory == MAP_FAILED) return false;
-  base_ = static_cast<char*>(memory);
-  memcpy(header().magic, wire::kMagic, sizeof wire::kMagic);
-  header().version = wire::kVersion;
-  header().definitions_used = sizeof(wire::Definition);  // No definition has the id zero.
-  lay_out(header(), size_);
-  calibration_.start(header().clock);
-  return true;
-}
-
-uint64_t TraceWriter::length_of(Extent extent) const {
-  if (extent == Extent::kFull) return size_;
-  const wire::Region& definitions = header().definitions;
-  const uint64_t end = definitions.offset + std::min(definitions.size, kSmallDefinitions);
-  return (end + kLargestPage - 1) / kLargestPage * kLargestPage;
-}
+ private:
+  std::atomic_ref<int> count_;
+  bool has_waited_out_ = false;
+};
 
 int TraceWriter::move_to(int file, Extent extent, bool may_grow) {
   const uint64_t length = may_grow ? size_ : length_of(extent);
-  if (exceeds_file_size_limit(length)) return EFBIG;
-  int error = reserve_space(file, length_of(extent));
-  if (error != 0) return error;
-  if (may_grow && ftruncate(file, static_cast<off_t>(length)) != 0) return errno;
+  if (const int error = prepare_file(file, length, length_of(extent)); error != 0) return error;
+  if (const int error = extent == Extent::kFull ? make_writable() : 0; error != 0) return error;
+  std::atomic_ref(is_moving_).store(true);
+  wait_while([&] { return std::atomic_ref(appenders_).load() != 0; });
+  const int error = copy_and_map(file, length);
+  if (error == 0) take_extent(extent);
+  std::atomic_ref(is_moving_).store(false);
+  return error;
+}
 
-  update_clock();
-  error = write_fully(file, base_, header().definitions.offset + header().definitions_used, 0);
-  if (error != 0) return error;
-  // A failed MAP_FIXED may leave a hole, so map elsewhere first.
-  void* mapping = mmap(nullptr, length, kReadWrite, MAP_SHARED, file, 0);
-  if (mapping == MAP_FAILED) return errno;
-  if (mremap(mapping, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, base_) == MAP_FAILED) {
-    error = errno;
-    munmap(mapping, length);
-    return error;
+void TraceWriter::give_up(wire::Chunk* chunk, wire::RingIndex ring) const {
+  if (chunk == nullptr) return;
+  if (ring != wire::kFailureRing) departure_from(chunk) = {load_acquire(header().rings[ring].tickets), ticks()};
+  store_release(chunk->owned, 0);
+}
+
+void TraceWriter::release(Cursor& cursor, wire::RingIndex ring) {
+  give_up(cursor.previous, ring);
+  give_up(cursor.chunk, ring);
+  cursor = {.serial = cursor.serial};
+}
+
+void TraceWriter::erase(wire::Chunk& chunk, wire::Ring& ring) const {
+  // The loss is stated before it happens, so that no kill hides it.
+  if (chunk.records != 0) {
+    std::atomic_ref(ring.overwritten_records).fetch_add(chunk.records, std::memory_order_relaxed);
+    std::atomic_ref(ring.overwritten_launches).fetch_add(chunk.launches, std::memory_order_relaxed);
   }
-  header().file_size = length_of(extent);
-  extent_ = extent;
-  return 0;
+  if (chunk.records != 0 && &ring != &header().rings[wire::kFailureRing]) {
+    const std::atomic_ref until(ring.overwritten_until);
+    const uint64_t left = departure_from(&chunk).ticks;
+    for (uint64_t known = until; known < left && !until.compare_exchange_weak(known, left);) {
+    }
+  }
+  // A reader that sees the same generation before and after its copy has a whole chunk.
+  std::atomic_ref(chunk.generation).exchange(0);
+  chunk.used = chunk.records = chunk.launches = 0;
 }
 
-int TraceWriter::grow(int file, Extent extent) {
-  if (exceeds_file_size_limit(length_of(extent))) return EFBIG;
-  if (const int error = reserve_space(file, length_of(extent)); error != 0) return error;
-  store_release(header().file_size, length_of(extent));
-  extent_ = extent;
-  return 0;
+// Other threads can lap the ring while this one sleeps, so it keeps its last calls until it has written a newer one.
+char* TraceWriter::make_room(Cursor& cursor, wire::RingIndex ring, size_t size) {
+  const auto end_of = [&](wire::Chunk* chunk) {
+    return reinterpret_cast<char*>(chunk) + header().rings[ring].chunk_size;
+  };
+  if (cursor.previous != nullptr) {
+    give_up(std::exchange(cursor.previous, nullptr), ring);
+    cursor.end = end_of(cursor.chunk);
+    if (cursor.next + size <= cursor.end) return cursor.next;
+  }
+  wire::Chunk* chunk = take_chunk(cursor, ring);
+  if (chunk == nullptr) return nullptr;
+  // All threads share one cursor there, so none can be lapped.
+  if (ring == wire::kFailureRing) release(cursor, ring);
+  char* start = reinterpret_cast<char*>(chunk + 1);
+  cursor = {chunk, start, cursor.chunk != nullptr ? start + size : end_of(chunk), cursor.chunk, chunk->serial};
+  return start;
 }
 
-void TraceWriter::abandon() {
-  if (base_ != nullptr) static_cast<void>(mmap(base_, size_, kReadWrite, kAnonymous | MAP_FIXED, -1, 0));
-}
-
-char* TraceWriter::next_chunk(Cursor& cursor, wire::RingIndex ring_index) {
+wire::Chunk* TraceWriter::take_chunk(Cursor& cursor, wire::RingIndex ring_index) {
   wire::Ring& ring = header().rings[ring_index];
-  // Taking a chunk can wait for a page fault while other threads lap the ring, so the thread keeps its last calls until
-  // it has the new one. Only if all are owned does it try again without.
-  const uint32_t attempts = cursor.chunk != nullptr ? 2 * ring.chunk_count : ring.chunk_count;
-  for (uint32_t attempt = 0; attempt < attempts; ++attempt) {
-    if (attempt == ring.chunk_count) cursor.release();
-    const uint64_t ticket = std::atomic_ref(ring.tickets).fetch_add(1, std::memory_order_relaxed);
-    char* start = base_ + ring.region.offset + ticket % ring.chunk_count * ring.chunk_size;
-    auto* chunk = reinterpret_cast<wire::Chunk*>(start);
+  const std::atomic_ref tickets(ring.tickets);
+  // If all are taken, the thread gives up its own and tries again with any chunk.
+  for (uint32_t attempt = 0; attempt < 2 * ring.chunk_count; ++attempt) {
+    if (attempt == ring.chunk_count) release(cursor, ring_index);
+    if (tickets.load(std::memory_order_relaxed) >= load_acquire(ticket_limits_[ring_index])) return nullptr;
+    const uint64_t ticket = tickets.fetch_add(1);
+    if (ticket >= std::atomic_ref(ticket_limits_[ring_index]).load()) return nullptr;
+    auto* chunk =
+        reinterpret_cast<wire::Chunk*>(base_ + ring.region.offset + ticket % ring.chunk_count * ring.chunk_size);
     if (std::atomic_ref(chunk->owned).exchange(1, std::memory_order_acquire) != 0) continue;
 
-    // A reader that sees the same generation before and after its copy has a whole chunk.
-    std::atomic_ref(chunk->generation).exchange(0);
-    if (chunk->records != 0) {
-      std::atomic_ref(ring.overwritten_records).fetch_add(chunk->records, std::memory_order_relaxed);
-      std::atomic_ref(ring.overwritten_launches).fetch_add(chunk->launches, std::memory_order_relaxed);
+    // A chunk holds recent calls if its owner was slow to fill it, or if this thread slept for a lap with its ticket.
+    const bool is_recent = ring_index != wire::kFailureRing && chunk->used != 0 &&
+                           departure_from(chunk).ticket + ring.chunk_count / 2 > ticket;
+    if (is_recent && attempt < ring.chunk_count) {
+      store_release(chunk->owned, 0);
+      continue;
     }
-    chunk->used = chunk->records = chunk->launches = 0;
+    erase(*chunk, ring);
+    chunk->serial = wire::serial_after(cursor.serial);
     store_release(chunk->generation, ticket + 1);
     if (ticket % 16 == 0 || ring_index != wire::kCallRing) update_clock();
-    cursor.release();
-    cursor = {chunk, start + sizeof(wire::Chunk), start + ring.chunk_size};
-    return cursor.next;
+    return chunk;
   }
   count_drop(wire::kDropEvent);
   return nullptr;
 }
 
-wire::Id TraceWriter::append(wire::Type type, std::string_view head, std::string_view tail) {
-  const wire::Region& region = header().definitions;
-  const uint64_t capacity = extent_ == Extent::kFull ? region.size : std::min(region.size, kSmallDefinitions);
-  const uint64_t size = sizeof(wire::Definition) + head.size() + tail.size();
+wire::Id TraceWriter::append(const wire::Definition& head, std::string_view fields, std::string_view tail) {
+  const Appending appending(*this);
+  const uint64_t share = share_for(head.type, definition_capacity(), extent());
   std::atomic_ref used(header().definitions_used);
   for (;;) {
     uint32_t offset = used.load();
-    if (offset + wire::align8(size) > share_for(type, capacity)) {
-      const bool is_frame = type == wire::Type::kNativeFrame || type == wire::Type::kPythonFrame;
-      count_drop(is_frame ? wire::kDropStack : wire::kDropDefinition);
-      return 0;
-    }
+    if (offset + wire::align8(head.size) > share) return 0;
     // Claiming the space and stating its size are one step, so a kill never leaves a hole that hides later records.
-    wire::Definition* record = definition_at(offset);
     const wire::Id id = offset / 8;
+    wire::Definition* record = definition_at(id);
     uint32_t rival_size = 0;
-    const bool claimed = std::atomic_ref(record->size).compare_exchange_strong(rival_size, size);
-    used.compare_exchange_strong(offset, offset + wire::align8(claimed ? size : rival_size));
+    const bool claimed = std::atomic_ref(record->size).compare_exchange_strong(rival_size, head.size);
+    used.compare_exchange_strong(offset, offset + wire::align8(claimed ? head.size : rival_size));
     if (!claimed) continue;
-    char* body = std::copy(head.begin(), head.end(), reinterpret_cast<char*>(record + 1));
+    char* body = std::copy(fields.begin(), fields.end(), reinterpret_cast<char*>(record + 1));
     std::copy(tail.begin(), tail.end(), body);
-    store_release(record->type, type);
+    record->grown_size = head.grown_size;
+    store_release(record->type, head.type);
     return id;
   }
 }

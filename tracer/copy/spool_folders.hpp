@@ -3,15 +3,10 @@
 
 #include <sys/stat.h>
 
-#include "tracer/format/copy.hpp"
+#include "tracer/copy/format.hpp"
 #include "tracer/inspect/small_file.hpp"
 
 namespace gputrace {
-
-// glibc's own stat functions are younger than 2.28. With an empty name, it describes `folder` itself.
-inline bool status_at(int folder, const char* name, struct stat& status) {
-  return syscall(SYS_newfstatat, folder, name, &status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) == 0;
-}
 
 // Calls visit(path) for each place in order of preference, until it returns false. TMPDIR is not among them: it differs
 // between the job and its reader, and schedulers empty it. /dev/shm is last, since NCCL and data loaders need it.

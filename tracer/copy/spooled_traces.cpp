@@ -1,12 +1,12 @@
-#include "tracer/reader/spooled_traces.hpp"
+#include "tracer/copy/spooled_traces.hpp"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <filesystem>
 
+#include "tracer/copy/spool_folders.hpp"
 #include "tracer/inspect/mounts.hpp"
-#include "tracer/inspect/spool_folders.hpp"
 
 namespace gputrace {
 namespace {

@@ -1,9 +1,9 @@
-#include "tracer/reader/copied_trace.hpp"
+#include "tracer/copy/copied_trace.hpp"
 
 #include <algorithm>
 #include <thread>
 
-#include "tracer/format/copy.hpp"
+#include "tracer/copy/format.hpp"
 
 namespace gputrace {
 namespace {

@@ -1,4 +1,4 @@
-#include "tracer/writer/copier_start.hpp"
+#include "tracer/copy/copier_start.hpp"
 
 #include <gnu/libc-version.h>
 #include <link.h>

@@ -1,7 +1,7 @@
 // Keeps a file up to date with a trace that is being written, by plain writes of what has changed.
 #pragma once
 
-#include "tracer/format/copy.hpp"
+#include "tracer/copy/format.hpp"
 
 namespace gputrace {
 

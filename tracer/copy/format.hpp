@@ -35,6 +35,7 @@ struct SpoolNote {
   uint32_t file_mode;
   uint32_t earlier_runs_kept;
   char destination[1024];  // GPUTRACE_OUTPUT, absolute and without placeholders.
+  uint64_t limit_bytes;
 };
 inline constexpr size_t kSpoolNoteOffset = 1024;
 static_assert(sizeof(CopyHeader) <= kSpoolNoteOffset && kSpoolNoteOffset + sizeof(SpoolNote) <= kHeaderSize);

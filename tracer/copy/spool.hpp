@@ -2,7 +2,7 @@
 // its own that copies it (copier.hpp).
 #pragma once
 
-#include "tracer/format/copy.hpp"
+#include "tracer/copy/format.hpp"
 #include "tracer/inspect/mounts.hpp"
 #include "tracer/writer/trace_folder.hpp"
 
@@ -28,6 +28,7 @@ class Spool {
 
 // Whether the process with this pid, a child of `parent`, has a spool file.
 bool spool_holds_child(const Mounts& mounts, const wire::Identity& parent, int pid);
+bool spool_holds_run(const Mounts& mounts, const wire::Identity& own);
 
 // For the words of a SpoolNote. The wait may end early.
 void wait_while_zero(uint32_t& word, int64_t timeout_ns);

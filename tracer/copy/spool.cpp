@@ -1,4 +1,4 @@
-#include "tracer/writer/spool.hpp"
+#include "tracer/copy/spool.hpp"
 
 #include <linux/futex.h>
 #include <sys/file.h>
@@ -7,8 +7,8 @@
 #include <cerrno>
 #include <climits>
 
-#include "tracer/inspect/spool_folders.hpp"
-#include "tracer/writer/copier_start.hpp"
+#include "tracer/copy/copier_start.hpp"
+#include "tracer/copy/spool_folders.hpp"
 
 namespace gputrace {
 namespace {
@@ -49,6 +49,21 @@ int create_in(const PathText& path, const char* name, TraceWriter& writer, Exten
   return error;
 }
 
+template <class Matches>
+bool any_spool_file(const Mounts& mounts, Matches matches) {
+  bool found = false;
+  for_each_spool_folder([&](const PathText& path) {
+    const Descriptor folder(may_use(mounts, path) ? open_spool_folder(path.c_str()) : -1);
+    if (!folder) return true;
+    for_each_entry(folder.get(), [&](const char* name) {
+      found = matches(folder.get(), name);
+      return !found;
+    });
+    return !found;
+  });
+  return found;
+}
+
 }  // namespace
 
 void wait_while_zero(uint32_t& word, int64_t timeout_ns) {
@@ -70,6 +85,7 @@ int Spool::create(TraceWriter& writer, Extent extent, const Settings& settings, 
   }
   wire::SpoolNote& note = note_in(writer);
   note = {.magic = wire::kSpoolMagic, .file_mode = settings.file_mode, .earlier_runs_kept = settings.earlier_runs_kept};
+  note.limit_bytes = settings.limit_bytes;
   set_field(note.destination, destination);
   const wire::Identity& identity = writer.header().identity;
   NameText name;
@@ -107,17 +123,17 @@ int Spool::wait_for_copier(const TraceWriter& writer) const {
 bool spool_holds_child(const Mounts& mounts, const wire::Identity& parent, int pid) {
   NameText start;
   start << "trace." << pid << '.';
-  bool found = false;
-  for_each_spool_folder([&](const PathText& path) {
-    const Descriptor folder(may_use(mounts, path) ? open_spool_folder(path.c_str()) : -1);
-    if (!folder) return true;
-    for_each_entry(folder.get(), [&](const char* name) {
-      found = std::string_view(name).starts_with(start.view()) && is_trace_of_child(folder.get(), name, parent, pid);
-      return !found;
-    });
-    return !found;
+  return any_spool_file(mounts, [&](int folder, const char* name) {
+    return std::string_view(name).starts_with(start.view()) && is_trace_of_child(folder, name, parent, pid);
   });
-  return found;
+}
+
+bool spool_holds_run(const Mounts& mounts, const wire::Identity& own) {
+  return any_spool_file(mounts, [&](int folder, const char* name) {
+    wire::Header header;
+    return read_header_at(folder, name, header) && field_text(header.identity.run_id) == field_text(own.run_id) &&
+           header.ending == wire::Ending::kNone;
+  });
 }
 
 }  // namespace gputrace

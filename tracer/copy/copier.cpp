@@ -1,4 +1,4 @@
-#include "tracer/writer/copier.hpp"
+#include "tracer/copy/copier.hpp"
 
 #include <sys/file.h>
 #include <sys/mman.h>
@@ -8,10 +8,11 @@
 #include <cerrno>
 #include <csignal>
 
+#include "tracer/copy/mirror.hpp"
+#include "tracer/copy/spool.hpp"
+#include "tracer/copy/spool_folders.hpp"
 #include "tracer/inspect/process_status.hpp"
-#include "tracer/inspect/spool_folders.hpp"
-#include "tracer/writer/mirror.hpp"
-#include "tracer/writer/spool.hpp"
+#include "tracer/writer/room.hpp"
 
 namespace gputrace {
 namespace {
@@ -103,10 +104,27 @@ class Delivery {
     }
   }
 
+  // Before the copy is made, and again before it grows. Returns an errno.
+  int find_room() {
+    const uint64_t size = load_acquire(header().file_size);
+    if (size == admitted_size_) return 0;
+    const TraceFolder names(field_text(note().destination));
+    const Descriptor folder(names.open_folder(note().published == 0));
+    if (!folder) return 0;
+    const wire::Identity identity = header().identity;
+    constexpr int64_t kAbandonedSeconds = 3600;
+    if (admitted_size_ == 0) remove_unfinished_files(names, folder.get(), identity, kAbandonedSeconds);
+    const Room room = make_room(names, folder.get(), identity, size, note().limit_bytes);
+    if (room.removed_traces) std::atomic_ref(header().flags).fetch_or(wire::kRemovedOthers);
+    if (room.bytes < size) return room.is_bound_by_limit ? EDQUOT : ENOSPC;
+    admitted_size_ = size;
+    return 0;
+  }
+
   bool update(uint64_t budget, bool writer_gone) {
-    const int error = unwanted_ ? 0
-                      : copy_   ? mirror_->update(copy_->get(), budget, writer_gone)
-                                : open_copy(budget, writer_gone);
+    int error = unwanted_ ? 0 : find_room();
+    if (error == 0 && !unwanted_)
+      error = copy_ ? mirror_->update(copy_->get(), budget, writer_gone) : open_copy(budget, writer_gone);
     // The server has forgotten the file, which may yet exist.
     if (error == ESTALE || error == ENOTCONN || error == EBADF) copy_.reset();
     store_release(note().error, error);
@@ -150,6 +168,7 @@ class Delivery {
   Descriptor spool_;
   char* trace_ = nullptr;
   uint64_t size_ = 0;
+  uint64_t admitted_size_ = 0;
   std::optional<Mirror> mirror_;
   std::optional<Descriptor> copy_;
   bool unwanted_ = false;  // Somebody has removed the copy.

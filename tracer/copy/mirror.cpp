@@ -1,4 +1,4 @@
-#include "tracer/writer/mirror.hpp"
+#include "tracer/copy/mirror.hpp"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -70,6 +70,7 @@ bool Mirror::take_chunk(uint64_t offset, uint32_t size) {
   copy.used = std::min<uint32_t>(current(original.used), size - sizeof copy);
   copy.records = current(original.records);
   copy.launches = current(original.launches);
+  copy.serial = current(original.serial);
   copy_steadily(image_ + offset + sizeof copy, trace_ + offset + sizeof copy, copy.used);
   std::atomic_thread_fence(std::memory_order_acquire);
   if (copy.generation == 0 || copy.generation != current(original.generation))

@@ -1,0 +1,42 @@
+// Everything that depends on the processor is in this folder. A port gives each name here a definition of its own.
+#pragma once
+
+#include <elf.h>
+
+#include <cstdint>
+#include <string_view>
+
+namespace gputrace::arch {
+
+#if defined(__x86_64__)
+
+// The kernel's name for the counter, among its clock sources.
+inline constexpr std::string_view kCycleClock = "tsc";
+inline uint64_t read_cycles() { return __builtin_ia32_rdtsc(); }
+
+// The version of dlsym in every glibc for this processor.
+inline constexpr const char* kOldestGlibc = "GLIBC_2.2.5";
+// Where glibc keeps the kernel's id in what a pthread_t points to.
+inline constexpr int kThreadIdInHandle = 720;
+
+// Whether a relocation stores the address of an imported function.
+constexpr bool is_import_slot(uint64_t type) { return type == R_X86_64_JUMP_SLOT || type == R_X86_64_GLOB_DAT; }
+
+#else
+#error "gputrace has not been ported to this processor; see tracer/arch/"
+#endif
+
+// Whether machine code goes straight on to a call with RTLD_LAZY as its second argument.
+bool goes_on_to_dlopen(std::string_view code);
+
+}  // namespace gputrace::arch
+
+// The stubs, which only the shim links, and the two functions of the shim that they call.
+extern "C" {
+// Calls the function with the stack pointer at `top`, and keeps the frames unwindable.
+void gputrace_switch_stack(const void* argument, void (*function)(const void*), void* top);
+// The exported dlsym jumps to what this returns, with its arguments as they were.
+void* (*gputrace_route_dlsym(void* handle, const char* name))(void*, const char*);
+// The entry point passes the initial stack: the number of arguments, then the arguments.
+void gputrace_copier_main(const char* const* stack);
+}

@@ -1,0 +1,14 @@
+#include "tracer/arch/arch.hpp"
+#include "tracer/format/text.hpp"
+
+namespace gputrace::arch {
+
+bool goes_on_to_dlopen(std::string_view code) {
+  constexpr std::string_view kLoadLazy("\xbe\x01\0\0\0", 5);  // mov $1, %esi
+  std::string_view next = slice(slice(code, code.find(kLoadLazy)), kLoadLazy.size());
+  const bool moves_path = next.starts_with("\x48\x89") || next.starts_with("\x4c\x89");  // mov REGISTER, ...
+  if (moves_path) next = slice(next, 3);
+  return next.starts_with("\xe8") || next.starts_with("\xff\x15");  // call
+}
+
+}  // namespace gputrace::arch
