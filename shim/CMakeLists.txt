@@ -20,10 +20,17 @@ endforeach()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(gputrace_shim SHARED ${sources})
+check_layers(gputrace_shim shim)
 target_include_directories(gputrace_shim PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 # Vectorised copies of arguments that were just stored one by one stall the hot path.
 target_compile_options(gputrace_shim PRIVATE -fno-tree-slp-vectorize)
-target_link_libraries(gputrace_shim PRIVATE old_dl old_pthread trace_writer inspect in_job_options cuda13_headers nccl_headers)
+# Intel's Skylake family decodes a jump anew each time if it crosses a 32-byte boundary.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-Wa,-mbranches-within-32B-boundaries can_align_jumps)
+if(can_align_jumps)
+  target_compile_options(gputrace_shim PRIVATE -Wa,-mbranches-within-32B-boundaries)
+endif()
+target_link_libraries(gputrace_shim PRIVATE old_dl old_pthread shim_stubs trace_writer inspect in_job_options cuda13_headers nccl_headers)
 target_link_options(gputrace_shim PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
                     LINKER:-z,defs,-z,now,-z,nodelete,--gc-sections -static-libgcc -nodefaultlibs)
 target_link_libraries(gputrace_shim PRIVATE c gcc)

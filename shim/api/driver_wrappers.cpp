@@ -1,5 +1,5 @@
+#include "shim/api/cuda_recorders.hpp"
 #include "shim/api/wrapper.hpp"
-#include "shim/cuda/recorders.hpp"
 
 namespace gputrace::shim {
 namespace {

@@ -1,5 +1,5 @@
+#include "shim/api/nccl_recorders.hpp"
 #include "shim/api/wrapper.hpp"
-#include "shim/nccl/recorders.hpp"
 
 namespace gputrace::shim {
 namespace {

@@ -4,10 +4,11 @@
 
 #include <tuple>
 
-#include "shim/api/api.hpp"
-#include "shim/api/vendor.hpp"
-#include "shim/core/intercept.hpp"
-#include "shim/resolve/forwarding.hpp"
+#include "shim/api/intercept.hpp"
+#include "shim/base/entry.hpp"
+#include "shim/base/vendor.hpp"
+#include "shim/loader/forwarding.hpp"
+#include "shim/process/missing_imports.hpp"
 
 namespace gputrace::shim {
 
@@ -47,7 +48,8 @@ struct Signature<R(Arguments...)> {
 
 // What a call returns when the process has imported it but no library defines it.
 template <class Result>
-Result without_library() {
+[[gnu::noinline, gnu::cold]] Result without_library(const void* caller, const char* symbol) {
+  note_missing_call(caller, symbol);
   if constexpr (std::is_same_v<Result, cudaError_t>)
     return cudaErrorInsufficientDriver;
   else if constexpr (std::is_same_v<Result, CUresult>)
@@ -103,24 +105,24 @@ std::span<const Api> describe_rows(std::integer_sequence<int, index...>) {
 #define GT_MORE_PARAMETERS(Function, ...) __VA_OPT__(, ) GT_PARAMETERS(Function, __VA_ARGS__)
 
 // The file that includes the table declares `template <int> struct Row` and kLibrary, and numbers rows from zero.
-#define GT_ROW(index, symbol, base_name, version, majors, per_thread, names, ...)                                 \
-  template <>                                                                                                     \
-  struct Row<index> {                                                                                             \
-    using Function = Function##index;                                                                             \
-    static constexpr const char* kSymbol = #symbol;                                                               \
-    static constexpr const char* kBaseName = #base_name;                                                          \
-    static constexpr int kVersion = version;                                                                      \
-    static constexpr uint8_t kMajors = majors;                                                                    \
-    static constexpr bool kPerThread = per_thread;                                                                \
-    static constexpr uint16_t kNumber = static_cast<int>(kLibrary) * kApisPerLibrary + index;                     \
-    static inline void* real[kBindings];                                                                          \
-    [[gnu::always_inline]] static Signature<Function>::Result run(const Entry& entry GT_APPLY(GT_MORE_PARAMETERS, \
-                                                                                              Function,           \
-                                                                                              GT_NAMES names)) {  \
-      if (entry.real == nullptr) return without_library<Signature<Function>::Result>();                           \
-      return intercept<kLibrary>(entry, __VA_ARGS__,                                                              \
-                                 [=, target = reinterpret_cast<Function*>(entry.real)] { return target names; }); \
-    }                                                                                                             \
+#define GT_ROW(index, symbol, base_name, version, majors, per_thread, names, ...)                                    \
+  template <>                                                                                                        \
+  struct Row<index> {                                                                                                \
+    using Function = Function##index;                                                                                \
+    static constexpr const char* kSymbol = #symbol;                                                                  \
+    static constexpr const char* kBaseName = #base_name;                                                             \
+    static constexpr int kVersion = version;                                                                         \
+    static constexpr uint8_t kMajors = majors;                                                                       \
+    static constexpr bool kPerThread = per_thread;                                                                   \
+    static constexpr uint16_t kNumber = static_cast<int>(kLibrary) * kApisPerLibrary + index;                        \
+    static inline void* real[kBindings];                                                                             \
+    [[gnu::always_inline]] static Signature<Function>::Result run(const Entry& entry GT_APPLY(GT_MORE_PARAMETERS,    \
+                                                                                              Function,              \
+                                                                                              GT_NAMES names)) {     \
+      if (entry.real == nullptr) return without_library<Signature<Function>::Result>(entry.return_address, kSymbol); \
+      return intercept<kLibrary>(entry, __VA_ARGS__,                                                                 \
+                                 [=, target = reinterpret_cast<Function*>(entry.real)] { return target names; });    \
+    }                                                                                                                \
   };
 
 // A single @ makes a version that imports bind to but dlsym does not see, so probes for CUDA are not misled.

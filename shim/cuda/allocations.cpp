@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "shim/cuda/driver.hpp"
+#include "shim/process/driver.hpp"
 #include "tracer/format/hash.hpp"
 
 namespace gputrace::shim {
@@ -16,19 +16,27 @@ namespace {
 
 constexpr uint32_t kMostAllocations = 1 << 17;
 
+struct Index {
+  uint64_t starts[kMostAllocations];  // Ascending.
+  uint32_t slots[kMostAllocations];   // Of each start, in the trace's table.
+  uint32_t free_slots[kMostAllocations];
+};
+
 struct Allocations {
   Lock lock;
   std::atomic<uint32_t> changes;  // Odd while the index is being changed. Readers take no lock.
   uint32_t count;
   uint32_t free_count;
-  uint64_t starts[kMostAllocations];  // Ascending.
-  uint32_t slots[kMostAllocations];   // Of each start, in the trace's table.
-  uint32_t free_slots[kMostAllocations];
+  Mapped<Index, 1> index;  // Present once there has been an allocation.
   std::atomic<uint64_t> peers[wire::kMaxDevices];
   std::atomic<uint64_t> pool_users;
   Cache<1 << 12> unknown_places;
 };
 PER_TRACE(Allocations, live);
+
+uint64_t* starts() { return live.index.if_present()->starts; }
+uint32_t* slots() { return live.index.if_present()->slots; }
+uint32_t* free_slots() { return live.index.if_present()->free_slots; }
 
 class Changing {
  public:
@@ -44,11 +52,12 @@ class Changing {
   Holding holding_;
 };
 
-wire::Allocation& allocation_at(uint32_t index) { return session.writer.allocation_slots()[live.slots[index]]; }
+wire::Allocation& allocation_at(uint32_t index) { return session.writer.allocation_slots()[slots()[index]]; }
 
 uint32_t first_ending_after(uint64_t address) {
-  const uint32_t index = std::upper_bound(live.starts, live.starts + live.count, address) - live.starts;
-  return index > 0 && address - live.starts[index - 1] < allocation_at(index - 1).size ? index - 1 : index;
+  if (live.index.if_present() == nullptr) return 0;
+  const uint32_t index = std::upper_bound(starts(), starts() + live.count, address) - starts();
+  return index > 0 && address - starts()[index - 1] < allocation_at(index - 1).size ? index - 1 : index;
 }
 
 // The first and last granule may be shared with neighbours; those between belong to `inner` alone.
@@ -61,7 +70,7 @@ void repaint(uint64_t address, uint64_t size, AddressMap::Tenant inner) {
     if (inner != AddressMap::kEmpty) {
       tenant = tenant == AddressMap::kEmpty || tenant == inner ? inner : AddressMap::kMixed;
     } else if (const uint32_t next = first_ending_after(granule << AddressMap::kGranuleBits);
-               next == live.count || live.starts[next] >> AddressMap::kGranuleBits > granule) {
+               next == live.count || starts()[next] >> AddressMap::kGranuleBits > granule) {
       tenant = AddressMap::kEmpty;
     }
     address_map.set(granule, tenant);
@@ -72,16 +81,16 @@ void erase(uint32_t index) {
   wire::Allocation& slot = allocation_at(index);
   const uint64_t address = slot.address;
   store_release(slot.address, 0);
-  live.free_slots[live.free_count++] = live.slots[index];
-  std::copy(live.starts + index + 1, live.starts + live.count, live.starts + index);
-  std::copy(live.slots + index + 1, live.slots + live.count, live.slots + index);
+  free_slots()[live.free_count++] = slots()[index];
+  std::copy(starts() + index + 1, starts() + live.count, starts() + index);
+  std::copy(slots() + index + 1, slots() + live.count, slots() + index);
   --live.count;
   repaint(address, slot.size, AddressMap::kEmpty);
 }
 
 wire::Allocation erase_overlapping(uint64_t address, uint64_t size) {
   wire::Allocation first{.device = wire::kNoDevice};
-  for (const uint32_t index = first_ending_after(address); index < live.count && live.starts[index] < address + size;) {
+  for (const uint32_t index = first_ending_after(address); index < live.count && starts()[index] < address + size;) {
     if (first.address == 0) first = allocation_at(index);
     erase(index);
   }
@@ -112,18 +121,18 @@ void add_allocation(const wire::Allocation& allocation) {
     return;
   }
   const Changing changing;
-  if (!changing) return session.writer.count_drop(wire::kDropAllocation);
+  if (!changing || live.index.for_writing() == nullptr) return session.writer.count_drop(wire::kDropAllocation);
   // Whatever was here has been freed by a call that the shim did not see.
   erase_overlapping(address, allocation.size);
   wire::Header& header = session.writer.header();
-  const uint64_t capacity = std::min<uint64_t>(header.allocations.size / sizeof allocation, kMostAllocations);
+  const uint64_t capacity = std::min<uint64_t>(session.writer.allocation_capacity(), kMostAllocations);
   if (live.count == capacity) return session.writer.count_drop(wire::kDropAllocation);
 
   const uint32_t index = first_ending_after(address);
-  std::copy_backward(live.starts + index, live.starts + live.count, live.starts + live.count + 1);
-  std::copy_backward(live.slots + index, live.slots + live.count, live.slots + live.count + 1);
-  live.starts[index] = address;
-  live.slots[index] = live.free_count > 0 ? live.free_slots[--live.free_count] : header.allocation_slots_used++;
+  std::copy_backward(starts() + index, starts() + live.count, starts() + live.count + 1);
+  std::copy_backward(slots() + index, slots() + live.count, slots() + live.count + 1);
+  starts()[index] = address;
+  slots()[index] = live.free_count > 0 ? free_slots()[--live.free_count] : header.allocation_slots_used++;
   ++live.count;
   wire::Allocation unpublished = allocation;
   unpublished.address = 0;
@@ -140,7 +149,7 @@ wire::Allocation remove_allocations(uint64_t address, uint64_t size) {
   const Changing changing;
   // Freeing an inner address fails, and frees nothing.
   const uint32_t index = changing ? first_ending_after(address) : live.count;
-  if (index == live.count || (size == 0 && live.starts[index] != address)) return {.device = wire::kNoDevice};
+  if (index == live.count || (size == 0 && starts()[index] != address)) return {.device = wire::kNoDevice};
   return erase_overlapping(address, std::max<uint64_t>(size, 1));
 }
 
@@ -166,8 +175,7 @@ uint64_t bytes_allocated_on(int device) {
 void grant_access(uint64_t address, uint64_t size, uint64_t devices) {
   const Changing changing;
   if (!changing) return;
-  for (uint32_t index = first_ending_after(address); index < live.count && live.starts[index] < address + size;
-       ++index) {
+  for (uint32_t index = first_ending_after(address); index < live.count && starts()[index] < address + size; ++index) {
     allocation_at(index).granted |= devices;
   }
 }
@@ -186,7 +194,7 @@ void set_peer_access(int device, int peer, bool enabled) {
 wire::Operand place_exactly(uint64_t address, int user) {
   const auto search = [&]() -> wire::Operand {
     const uint32_t index = first_ending_after(address);
-    if (index >= live.count || live.starts[index] > address) return {address, 0, 0, wire::kNoDevice};
+    if (index >= live.count || starts()[index] > address) return {address, 0, 0, wire::kNoDevice};
     const wire::Allocation& allocation = allocation_at(index);
     return {address,
             0,

@@ -1,7 +1,7 @@
 // Live allocations, and which GPU can reach which.
 #pragma once
 
-#include "shim/core/session.hpp"
+#include "shim/recording/session.hpp"
 
 namespace gputrace::shim {
 

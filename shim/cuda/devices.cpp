@@ -1,6 +1,7 @@
 #include "shim/cuda/devices.hpp"
 
 #include "shim/cuda/allocations.hpp"
+#include "tracer/format/hash.hpp"
 
 namespace gputrace::shim {
 
@@ -65,6 +66,7 @@ void PeerAccess::enter(Call& call) const {
 
 void PeerAccess::leave(Call& call) const {
   if (call.result == 0 || call.result == cuda_result::kPeerAlreadyEnabled) set_peer_access(call.device(), peer, enable);
+  if (enable && call.result == 0) call.keep_first_of_caller(mix(call.device(), peer));
 }
 
 }  // namespace gputrace::shim

@@ -1,7 +1,7 @@
 // Recorders for device selection, contexts and peer access.
 #pragma once
 
-#include "shim/core/call.hpp"
+#include "shim/call/call.hpp"
 
 namespace gputrace::shim {
 

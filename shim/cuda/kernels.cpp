@@ -2,55 +2,22 @@
 
 #include <sys/mman.h>
 
+#include "shim/process/registrations.hpp"
 #include "tracer/format/hash.hpp"
 #include "tracer/inspect/device_code.hpp"
 
 namespace gputrace::shim {
 
-using KernelMap = WordMap<Kernel*, 1 << 16>;
 PER_TRACE(KernelMap, kernels_by_handle);
 
 namespace {
-
-// A framework registers tens of thousands of kernels and launches a few, so registering only appends.
-template <class Item, size_t kCapacity>
-struct Registry {
-  std::atomic<size_t> count;
-  Item items[kCapacity];
-
-  void add(const Item& item) {
-    if (const size_t index = count.fetch_add(1, kRelaxed); index < kCapacity) items[index] = item;
-  }
-  std::span<const Item> all() const { return {items, std::min(count.load(), kCapacity)}; }
-  // The newest, since a library may have been unloaded and another loaded in its place.
-  const Item* find(const void* key) const {
-    for (size_t index = all().size(); index-- > 0;) {
-      if (items[index].key == key) return &items[index];
-    }
-    return nullptr;
-  }
-};
-
-struct RegisteredBinary {
-  const void* key;
-  const void* image;
-};
-
-struct RegisteredFunction {
-  const void* key;
-  const void* binary;
-  const char* name;
-};
-
-Registry<RegisteredBinary, 1 << 14> binaries;
-Registry<RegisteredFunction, 1 << 18> functions;
 
 struct Code {
   std::atomic<uint32_t> loads;
   WordMap<const void*, 1 << 15> stubs_by_handle;
   WordMap<Kernel::Handle, 1 << 15> handle_kinds;
   WordMap<wire::Id, 1 << 14> modules;  // By driver handle.
-  WordMap<wire::Id, 1 << 15> defined;  // By content.
+  KnownIds<1 << 15> defined;           // By content.
   Arena<8 << 20> arena;
 };
 PER_TRACE(Code, code);
@@ -60,9 +27,7 @@ constexpr Layout kUnknownLayout{};
 template <class Record>
 wire::Id define_once(const Record& record, std::string_view tail) {
   const uint64_t key = hash_text(tail, hash_text(bytes_of(&record), static_cast<uint64_t>(Record::kType)));
-  wire::Id id = code.defined.find(key);
-  if (id == 0) code.defined.set(key, id = session.writer.define(record, tail));
-  return id;
+  return code.defined.find_or(key, [&] { return define(record, tail); });
 }
 
 wire::Id define_module(std::string_view image, const void* owner, const char* path) {
@@ -84,24 +49,41 @@ wire::Id define_module_file(const char* path, const void* caller) {
   return id;
 }
 
-Kernel* remember(const void* handle, Kernel kernel) {
+// When the tables are full, a kernel is looked up anew at each launch, and lies here until the thread's next one.
+[[gnu::tls_model("initial-exec")]] constinit thread_local Kernel unlisted_kernel{};
+
+Kernel& remember(const void* handle, Kernel kernel) {
   kernel.epoch = unload_epoch;
   kernel.loads = code.loads;
   Kernel* stored = code.arena.make<Kernel>();
   if (stored != nullptr) *stored = kernel;
-  if (!kernels_by_handle.set(word(handle), stored) || stored == nullptr) session.writer.count_drop(wire::kDropHandle);
-  return stored;
+  if (kernels_by_handle.set(word(handle), stored) && stored != nullptr) return *stored;
+  session.writer.count_drop(wire::kDropHandle);
+  return unlisted_kernel = kernel;
 }
 
 // The job may free the name, and the kernel may never be launched: so copy it, but do not define it yet.
-const char* copy_name(const char* name) {
+Kernel& remember_with_name(const void* handle, Kernel kernel, const char* name) {
   const size_t length = strnlen(name, 16384);
   char* copy = code.arena.make<char>(length + 1);
-  return copy == nullptr ? "" : static_cast<const char*>(memcpy(copy, name, length));
+  // Without room for the name there is none for the kernel either, so this pointer is used only during the call.
+  kernel.name = copy != nullptr ? static_cast<const char*>(memcpy(copy, name, length)) : name;
+  return remember(handle, kernel);
 }
 
-wire::Id define_kernel(const char* name, wire::Id module) {
-  return define_once(wire::Kernel{{}, module, 0, wire::kNoDevice}, {name, strnlen(name, 16384)});
+wire::Id define_kernel(const Kernel& kernel) {
+  return define_once(wire::Kernel{{}, kernel.module, kernel.parameter_bytes, kernel.device_plus_one - 1},
+                     {kernel.name, strnlen(kernel.name, 16384)});
+}
+
+Kernel* with_id(Kernel& kernel) {
+  if (kernel.name == nullptr) return nullptr;
+  if (kernel.id != 0 && !is_stale(kernel.id)) return &kernel;
+  if (kernel.image != nullptr && (kernel.module == 0 || is_stale(kernel.module)))
+    kernel.module = define_module(image_at(kernel.image), kernel.image, nullptr);
+  const wire::Id id = define_kernel(kernel);
+  store_release(kernel.id, id != 0 ? id : UINT32_MAX);
+  return &kernel;
 }
 
 void record_query(Call& call, wire::Id kernel) {
@@ -117,13 +99,18 @@ const void* function_of_stub(const void* stub, const Call& call) {
 }
 
 template <class Handle>
-void read_layout(CUresult (*query)(Handle, size_t, size_t*, size_t*), const void* handle, Layout& layout,
-                 uint32_t& bytes) {
+void read_layout(CUresult (*query)(Handle, size_t, size_t*, size_t*), CUresult (*query_count)(Handle, size_t*),
+                 const void* handle, Layout& layout, uint32_t& bytes) {
+  const auto typed = static_cast<Handle>(const_cast<void*>(handle));
+  // A driver that cannot count them shows the end only by an error, which goes into its log.
+  size_t total = 4096;
+  if (query_count != nullptr) layout.known = query_count(typed, &total) == CUDA_SUCCESS;
+  if (query_count != nullptr && !layout.known) return;
   Parameter parameters[256];
   uint32_t count = 0;
-  for (size_t index = 0, offset = 0, size = 0; query != nullptr && count < std::size(parameters) && index < 4096;
+  for (size_t index = 0, offset = 0, size = 0; query != nullptr && count < std::size(parameters) && index < total;
        ++index) {
-    const CUresult result = query(static_cast<Handle>(const_cast<void*>(handle)), index, &offset, &size);
+    const CUresult result = query(typed, index, &offset, &size);
     // The list ends with an invalid value. A handle of the other kind is an invalid handle.
     layout.known = result == CUDA_SUCCESS || result == CUDA_ERROR_INVALID_VALUE;
     if (result != CUDA_SUCCESS) break;
@@ -150,28 +137,20 @@ Kernel* resolve_kernel(const void* handle) {
   }
   if (kernel == nullptr) {
     const void* stub = code.stubs_by_handle.find(word(handle));
-    const RegisteredFunction* function = functions.find(stub != nullptr ? stub : handle);
-    const RegisteredBinary* binary = function != nullptr ? binaries.find(function->binary) : nullptr;
-    if (binary == nullptr || !object_holding(function->name)) return nullptr;
-    kernel = remember(handle,
-                      {.name = function->name,
-                       .image = binary->image,
-                       .handle_kind = stub != nullptr ? code.handle_kinds.find(word(handle)) : Kernel::Handle::kStub});
-    if (kernel == nullptr) return nullptr;
-    kernel->module = define_module(image_at(binary->image), binary->image, nullptr);
+    const std::optional<RegisteredKernel> registered = registered_kernel(stub != nullptr ? stub : handle);
+    if (!registered) return nullptr;
+    kernel = &remember(handle,
+                       {.name = registered->name,
+                        .image = registered->image,
+                        .handle_kind = stub != nullptr ? code.handle_kinds.find(word(handle)) : Kernel::Handle::kStub});
   }
-  if (kernel->id == 0 && kernel->name != nullptr) {
-    const wire::Id id = define_kernel(kernel->name, kernel->module);
-    store_release(kernel->id, id != 0 ? id : UINT32_MAX);
-  }
-  return kernel->name != nullptr ? kernel : nullptr;
+  return with_id(*kernel);
 }
 
 Kernel* kernel_named(const void* handle, const char* name) {
   Kernel* known = find_kernel(handle);
   if (known != nullptr && strcmp(known->name, name) == 0) return known;
-  const Kernel kernel{.name = copy_name(name), .handle_kind = Kernel::Handle::kEither};
-  return remember(handle, kernel) != nullptr ? resolve_kernel(handle) : nullptr;
+  return with_id(remember_with_name(handle, {.handle_kind = Kernel::Handle::kEither}, name));
 }
 
 Kernel* adopt_kernel(const void* handle) {
@@ -189,8 +168,7 @@ Kernel* adopt_kernel(const void* handle) {
              driver.kernel_name(&name, reinterpret_cast<CUkernel>(function)) == CUDA_SUCCESS) {
     kernel.handle_kind = Kernel::Handle::kKernel;
   }
-  kernel.name = name != nullptr ? copy_name(name) : "";
-  return remember(handle, kernel) != nullptr ? resolve_kernel(handle) : nullptr;
+  return with_id(remember_with_name(handle, kernel, name != nullptr ? name : ""));
 }
 
 Kernel* adopt_runtime_kernel(const void* handle, const Call& call) {
@@ -199,8 +177,7 @@ Kernel* adopt_runtime_kernel(const void* handle, const Call& call) {
   const void* function = driver.function_name != nullptr ? function_of_stub(handle, call) : nullptr;
   const char* name = nullptr;
   if (function != nullptr) driver.function_name(&name, static_cast<CUfunction>(const_cast<void*>(function)));
-  const Kernel kernel{.name = name != nullptr ? copy_name(name) : "", .handle_kind = Kernel::Handle::kStub};
-  return remember(handle, kernel) != nullptr ? resolve_kernel(handle) : nullptr;
+  return with_id(remember_with_name(handle, {.handle_kind = Kernel::Handle::kStub}, name != nullptr ? name : ""));
 }
 
 const Layout* learn_layout(Kernel& kernel, const void* handle, Call& call) {
@@ -216,17 +193,21 @@ const Layout* learn_layout(Kernel& kernel, const void* handle, Call& call) {
   Layout layout{};
   uint32_t bytes = 0;
   if (handle != nullptr && kind != Kernel::Handle::kKernel)
-    read_layout(driver.function_parameter, handle, layout, bytes);
+    read_layout(driver.function_parameter, driver.function_parameter_count, handle, layout, bytes);
   // No parameters may also be how the driver refuses a handle of the other kind.
   if (const char* name = nullptr;
       kind == Kernel::Handle::kEither && layout.known && bytes == 0 && driver.function_name != nullptr) {
     layout.known = driver.function_name(&name, static_cast<CUfunction>(const_cast<void*>(handle))) == CUDA_SUCCESS;
   }
   if (handle != nullptr && !layout.known && kind != Kernel::Handle::kFunction)
-    read_layout(driver.kernel_parameter, handle, layout, bytes);
-  if (auto* record = kernel.id != UINT32_MAX ? session.writer.find<wire::Kernel>(kernel.id) : nullptr) {
+    read_layout(driver.kernel_parameter, driver.kernel_parameter_count, handle, layout, bytes);
+  kernel.parameter_bytes = bytes;
+  if (call.result == 0) kernel.device_plus_one = static_cast<int16_t>(call.event->device + 1);
+  if (auto* record = session.writer.find<wire::Kernel>(kernel.id)) {
     record->parameter_bytes = bytes;
     if (call.result == 0) record->device = call.event->device;
+  } else if (const wire::Id id = wire::is_late(kernel.id) ? define_kernel(kernel) : 0) {
+    store_release(kernel.id, call.payload<wire::Launch>().kernel = id);
   }
   Layout* stored = layout.known ? code.arena.make<Layout>() : nullptr;
   if (stored != nullptr) *stored = layout;
@@ -235,15 +216,9 @@ const Layout* learn_layout(Kernel& kernel, const void* handle, Call& call) {
   return result;
 }
 
-uint32_t fat_binaries_in(const LoadedObject& object) {
-  const auto all = binaries.all();
-  return std::count_if(all.begin(), all.end(),
-                       [&](const RegisteredBinary& binary) { return object.holds(word(binary.image)); });
-}
+void RegisterFatBinary::always(void** handle) const { register_binary(handle, image); }
 
-void RegisterFatBinary::always(void** handle) const { binaries.add({handle, image}); }
-
-void RegisterFunction::always() const { functions.add({stub, binary, name}); }
+void RegisterFunction::always() const { register_function(stub, binary, name); }
 
 void KernelOfStub::leave(Call& call) const {
   nested(call.result);
@@ -286,12 +261,12 @@ void ModuleOfLibrary::leave(Call& call) const {
 void FindKernel::leave(Call& call) const {
   if (name == nullptr) return;
   const wire::Id module = code.modules.find(word(owner));
-  if (call.result != 0) return record_query(call, define_kernel(name, module));
+  if (call.result != 0) return record_query(call, define_kernel({.name = name, .module = module}));
   // Some clients look a kernel up before every launch. Until the next load, its handle cannot be reissued.
   const Kernel* known = kernels_by_handle.find(output_of(out));
   if (known != nullptr && known->name != nullptr && known->loads == code.loads && strcmp(known->name, name) == 0)
     return;
-  remember(reinterpret_cast<void*>(output_of(out)), {.name = copy_name(name), .module = module, .handle_kind = kind});
+  remember_with_name(reinterpret_cast<void*>(output_of(out)), {.module = module, .handle_kind = kind}, name);
 }
 
 // The handle may once have meant another kernel.
@@ -306,10 +281,13 @@ void FunctionOfKernel::leave(Call& call) const {
   if (source == nullptr) return nested(0);
   const Kernel* known = kernels_by_handle.find(output_of(out));
   if (known != nullptr && known->name == source->name && known->module == source->module) return;
-  remember(reinterpret_cast<void*>(output_of(out)),
-           {.name = source->image != nullptr ? copy_name(source->name) : source->name,
-            .module = source->module,
-            .handle_kind = Kernel::Handle::kFunction});
+  const void* handle = reinterpret_cast<void*>(output_of(out));
+  const Kernel function{.name = source->name, .module = source->module, .handle_kind = Kernel::Handle::kFunction};
+  // A registered name goes when its library does.
+  if (source->image != nullptr)
+    remember_with_name(handle, function, source->name);
+  else
+    remember(handle, function);
 }
 
 void FunctionOfKernel::nested(int result) const {

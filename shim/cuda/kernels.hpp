@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "shim/core/call.hpp"
+#include "shim/call/call.hpp"
 
 namespace gputrace::shim {
 
@@ -30,21 +30,25 @@ struct Kernel {
   wire::Id id;     // Zero until it is first used.
   uint32_t epoch;  // unload_epoch and the number of module loads when this was learned.
   uint32_t loads;
+  uint32_t parameter_bytes;
+  int16_t device_plus_one;  // Of its first run; zero if it has had none.
   Handle handle_kind;
 };
 
-extern WordMap<Kernel*, 1 << 16> kernels_by_handle;
+using KernelMap = WordMap<Kernel*, 1 << 16, Embedded>;
+extern KernelMap kernels_by_handle;
 
 Kernel* resolve_kernel(const void* handle);
 
 // Null if the handle came from calls that the shim did not see.
 inline Kernel* find_kernel(const void* handle) {
   Kernel* kernel = kernels_by_handle.find(word(handle));
-  const bool ready = kernel != nullptr && load_acquire(kernel->id) != 0 && kernel->epoch == unload_epoch.load(kRelaxed);
+  const wire::Id id = kernel != nullptr ? load_acquire(kernel->id) : 0;
+  const bool ready = id != 0 && !is_stale(id) && kernel->epoch == unload_epoch.load(kRelaxed);
   return ready ? kernel : resolve_kernel(handle);
 }
 
-// For a handle whose kernel another tool has named. Null if the tables are full.
+// For a handle whose kernel another tool has named.
 Kernel* kernel_named(const void* handle, const char* name);
 
 // These ask CUDA, so they are for handles that it has just accepted.
@@ -52,9 +56,6 @@ Kernel* adopt_kernel(const void* handle);
 // For a kernel that was registered before the shim came, and whose launch reached the driver unseen.
 Kernel* adopt_runtime_kernel(const void* handle, const Call& call);
 const Layout* learn_layout(Kernel& kernel, const void* handle, Call& call);
-
-// How many fat binaries lie in the address range.
-uint32_t fat_binaries_in(const LoadedObject& object);
 
 struct RegisterFatBinary {
   const void* image;

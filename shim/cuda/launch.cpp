@@ -2,7 +2,7 @@
 
 #include "shim/cuda/allocations.hpp"
 #include "shim/cuda/streams.hpp"
-#include "shim/cuda/word_scan.hpp"
+#include "tracer/arch/word_scan.hpp"
 #include "tracer/format/hash.hpp"
 #include "tracer/format/text.hpp"
 

@@ -1,16 +1,24 @@
 // Records the GPUs and the driver when CUDA starts, and who holds a GPU's memory when it runs out.
 #pragma once
 
-#include "shim/api/api.hpp"
+#include "shim/call/call.hpp"
 
 namespace gputrace::shim {
 
-// After any call, until CUDA is ready.
-void note_initialisation(const Entry& entry, int result);
+// After any CUDA call, until CUDA is ready. True for the one call that finds it so.
+bool note_initialisation(const Call& call);
+// Adds what NVML knows, once there is a file to put it in. Helpers that only probe are spared it.
+void add_physical_gpus();
+// For an injection, which may come long after CUDA has started.
+void look_for_initialised_driver();
 
 // A static runtime that is too new for the driver gives up without a failing call. Only its requests show it.
-void note_driver_request(int version);
+bool driver_will_be_refused(int runtime_version);
+void note_refused_driver(int runtime_version);
 
-void note_memory_state(int ordinal);
+void note_if_out_of_memory(Call& call);
+
+// The runtime unloads a driver that is too old for it, and then it is too late to ask.
+void remember_driver_version(const void* driver_function);
 
 }  // namespace gputrace::shim

@@ -14,6 +14,8 @@ void complete_allocation(Call& call, uint64_t address, uint64_t size) {
   block.size = size;
   add_allocation({address, size, call.event->begin, 0, call.event->site, block.device, block.kind});
   if (wire::is_owned_device_memory(block.kind)) call.note_use(block.device);
+  if (block.kind == Memory::kImported && (call.flags & wire::kInsideNccl) == 0)
+    call.keep_first_of_caller(call.device());
 }
 
 }  // namespace

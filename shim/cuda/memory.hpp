@@ -1,7 +1,7 @@
 // Recorders for allocations and copies.
 #pragma once
 
-#include "shim/core/call.hpp"
+#include "shim/call/call.hpp"
 #include "shim/cuda/allocations.hpp"
 
 namespace gputrace::shim {

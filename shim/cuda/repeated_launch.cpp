@@ -1,7 +1,8 @@
 #include "shim/cuda/repeated_launch.hpp"
 
 #include "shim/cuda/allocations.hpp"
-#include "shim/cuda/word_scan.hpp"
+#include "shim/cuda/machine.hpp"
+#include "tracer/arch/word_scan.hpp"
 
 namespace gputrace::shim {
 namespace {
@@ -88,6 +89,7 @@ struct OwnOperands {
   call.result = result;
   call.timed = false;
   launch.leave(call);
+  note_if_out_of_memory(call);
   call.finish();
 }
 
@@ -97,11 +99,12 @@ struct OwnOperands {
   if (!recording() || this_thread.id == 0 || streams.captures.load(kRelaxed) > 0) return nullptr;
   if ((launch.grid.y | launch.grid.z | launch.block.x | launch.block.y | launch.block.z) > UINT16_MAX) return nullptr;
   Kernel* kernel = kernels_by_handle.find(word(launch.handle));
-  if (kernel == nullptr || load_acquire(kernel->layout) == nullptr || kernel->epoch != unload_epoch.load(kRelaxed))
+  if (kernel == nullptr || load_acquire(kernel->layout) == nullptr || kernel->epoch != unload_epoch.load(kRelaxed) ||
+      wire::is_late(kernel->id))
     return nullptr;
 
   launch.kernel = kernel;
-  const Restore keep_errno(errno);
+  const Restore keep_errno(*this_thread.error_number);
   this_thread.level = Level::kShim;
   const int16_t device = current_device();
   const wire::Site site = capture_site(entry, word(launch.handle));

@@ -1,7 +1,7 @@
-// Recorders for streams, events, synchronisation and capture.
+// Recorders for streams, events and synchronisation.
 #pragma once
 
-#include "shim/core/call.hpp"
+#include "shim/call/call.hpp"
 
 namespace gputrace::shim {
 
@@ -28,13 +28,23 @@ inline CUgraph note_capture(Call& call, uint64_t stream) {
   return graph;
 }
 
+// Opens an event whose payload is Handles.
+void open_handles(Call& call, Kind kind, Word stream, Word object);
+
 struct CreateHandle {
   Kind kind;
   const void* out;
   bool on_current_device = true;
+  uint32_t blocking = 0;
   static bool wanted(int) { return true; }
   void leave(Call& call) const;
 };
+
+inline CreateHandle create_stream(const void* out, unsigned flags) {
+  const bool blocks = (flags & CU_STREAM_NON_BLOCKING) == 0;
+  return {
+      .kind = Kind::kCreateStream, .out = out, .blocking = blocks ? wire::kBlockingStream : wire::kNonBlockingStream};
+}
 
 struct StreamCall {
   Kind kind;
@@ -43,9 +53,11 @@ struct StreamCall {
   void enter(Call& call) const;
 };
 
+// The first on each device is kept, since it may be what made the context.
 struct SyncContext {
-  Word context;
+  Word context = {};  // None means the current one.
   void enter(Call& call) const;
+  static void leave(Call& call);
 };
 
 struct EventInterval {
@@ -55,40 +67,15 @@ struct EventInterval {
   void leave(Call& call) const;
 };
 
-// Watchdogs and spinning threads poll without end, so an unchanged "not ready" is recorded only now and then.
+// Watchdogs and spinning threads poll without end, so an unchanged "not ready" is recorded only this often by each
+// thread.
+inline constexpr int64_t kPollRecordPeriodNs = 1'000'000'000;
+
 struct Poll {
   Kind kind;
   Word stream;
   Word event = {};
   bool wanted(int result) const;
-  void leave(Call& call) const;
-};
-
-struct BeginCapture {
-  Word stream;
-  void enter(Call& call) const;
-  static void leave(Call& call);
-};
-
-struct EndCapture {
-  Word stream;
-  const void* out;
-  void enter(Call& call) const;
-  void leave(Call& call) const;
-};
-
-// A graph or executable graph that holds what `source` holds.
-struct DeriveGraph {
-  const void* out;
-  const void* source;
-  static bool wanted(int) { return true; }
-  void leave(Call& call) const;
-};
-
-struct GraphLaunch {
-  Word executable;
-  Word stream;
-  void enter(Call& call) const;
   void leave(Call& call) const;
 };
 

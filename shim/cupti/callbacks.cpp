@@ -4,7 +4,6 @@
 #include "shim/cuda/launch.hpp"
 #include "shim/cuda/streams.hpp"
 #include "shim/cupti/kernel_runs.hpp"
-#include "shim/resolve/lookups.hpp"
 
 namespace gputrace::shim {
 namespace {
@@ -13,6 +12,7 @@ constexpr CUpti_CallbackId kMostIds = 2048;
 
 // By the driver's callback id. Null for calls that are not to be recorded.
 std::atomic<const Api*> recorded_calls[kMostIds];
+std::atomic<const Api*> first_driver_call;
 
 bool is_launch(std::string_view name) {
   return contains(name, "LaunchKernel") || contains(name, "LaunchCooperativeKernel") || contains(name, "GraphLaunch");
@@ -86,7 +86,7 @@ void open_event(Call& call, const Api& api, const CUpti_CallbackData& details) {
 void record(const Api& api, const CUpti_CallbackData& details, const void* return_address, const void* frame) {
   const Level outer = this_thread.level;
   const Restore level(this_thread.level, Level::kShim);
-  const auto number = static_cast<int>(Library::kDriver) * kApisPerLibrary + (&api - driver_apis().data());
+  const auto number = static_cast<int>(Library::kDriver) * kApisPerLibrary + (&api - first_driver_call.load());
   const Entry entry{nullptr, return_address, frame, static_cast<uint16_t>(number), api.per_thread};
   Call call(entry, outer);
   call.assume_device(device_of(details.context));
@@ -121,14 +121,16 @@ void on_cupti_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, 
 }
 
 // By name, so that the numbers of the CUPTI in use count, not those of our headers.
-void enable_callbacks(CUpti_SubscriberHandle subscriber, UnseenCalls unseen) {
+void enable_callbacks(CUpti_SubscriberHandle subscriber, std::span<const Api> driver_calls) {
+  first_driver_call = driver_calls.data();
   for (const CUpti_CallbackDomain domain : {CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_CB_DOMAIN_RUNTIME_API}) {
     for (CUpti_CallbackId id = 1; id < kMostIds; ++id) {
       const char* name = nullptr;
       if (cupti.callback_name(domain, id, &name) != CUPTI_SUCCESS || name == nullptr) continue;
       const Api* api = nullptr;
       if (domain == CUPTI_CB_DOMAIN_DRIVER_API) {
-        if (unseen == UnseenCalls::kRecord) api = api_named(name);
+        const auto row = std::ranges::find(driver_calls, std::string_view(name), &Api::symbol);
+        if (row != driver_calls.end()) api = &*row;
         recorded_calls[id] = api;
       }
       if (api != nullptr || is_launch(name)) cupti.enable_callback(1, subscriber, domain, id);

@@ -7,6 +7,6 @@
 namespace gputrace::shim {
 
 void on_cupti_callback(void* data, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* details);
-void enable_callbacks(CUpti_SubscriberHandle subscriber, UnseenCalls unseen);
+void enable_callbacks(CUpti_SubscriberHandle subscriber, std::span<const Api> driver_calls);
 
 }  // namespace gputrace::shim

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "shim/core/session.hpp"
+#include "shim/recording/definitions.hpp"
+#include "shim/recording/session.hpp"
 
 namespace gputrace::shim {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "shim/resolve/loader.hpp"
+#include "shim/loader/loader.hpp"
 #include "tracer/format/text.hpp"
 
 namespace gputrace::shim {

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "shim/api/vendor.hpp"
+#include "shim/base/vendor.hpp"
 // After vendor.hpp, and not through cupti.h, which clashes with the old types that vendor.hpp declares.
 #include <cupti_activity.h>
 #include <cupti_driver_cbid.h>

@@ -2,11 +2,12 @@
 
 #include <cstdlib>
 
-#include "shim/core/background_thread.hpp"
-#include "shim/core/session.hpp"
+#include "shim/base/background_thread.hpp"
 #include "shim/cupti/callbacks.hpp"
 #include "shim/cupti/kernel_runs.hpp"
+#include "shim/recording/session.hpp"
 #include "tracer/format/text.hpp"
+#include "tracer/writer/settings.hpp"
 
 namespace gputrace::shim {
 namespace {
@@ -58,10 +59,11 @@ void* flush_until_stopped(void*) {
 
 }  // namespace
 
-void start_cupti(std::string_view request, UnseenCalls unseen) {
-  if (request.empty() || request == "0" || subscription.subscriber != nullptr || was_forked_after_init()) return;
+void start_cupti(std::string_view request, std::span<const Api> driver_calls) {
+  const std::optional<bool> is_on = parse_switch(request);
+  if (request.empty() || !is_on.value_or(true) || subscription.subscriber != nullptr || was_forked_after_init()) return;
   const Restore level(this_thread.level, Level::kShim);
-  const std::string_view path = request == "1" ? "" : request;
+  const std::string_view path = is_on.has_value() ? "" : request;
   if (!path.empty() && !contains(path, "/"))
     return give_up(CuptiOutcome::kAbsent, "GPUTRACE_CUPTI must be 0, 1 or the path of libcupti.so, not ", path);
   if (!load_cupti(path)) {
@@ -71,7 +73,7 @@ void start_cupti(std::string_view request, UnseenCalls unseen) {
   CUpti_SubscriberHandle subscriber = nullptr;
   if (const CUptiResult result = cupti.subscribe(&subscriber, on_cupti_callback, nullptr)) return give_up(result);
   if (const CUptiResult result = start_kernel_runs()) return cupti.unsubscribe(subscriber), give_up(result);
-  enable_callbacks(subscriber, unseen);
+  enable_callbacks(subscriber, driver_calls);
   // Registered after CUPTI's own exit handlers, so it runs before them.
   if (static bool registered; !std::exchange(registered, true)) on_exit([](int, void*) { stop_cupti(); }, nullptr);
 

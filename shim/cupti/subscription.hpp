@@ -3,13 +3,13 @@
 
 #include <string_view>
 
+#include "shim/base/entry.hpp"
+
 namespace gputrace::shim {
 
-// What becomes of driver calls that reach no wrapper.
-enum class UnseenCalls { kIgnore, kRecord };
-
 // `request` is a value of GPUTRACE_CUPTI. If CUPTI cannot be had, this says so and the rest goes on.
-void start_cupti(std::string_view request, UnseenCalls unseen);
+// Given the table's driver calls, it also records those of them that reach no wrapper.
+void start_cupti(std::string_view request, std::span<const Api> driver_calls = {});
 void stop_cupti();
 
 }  // namespace gputrace::shim

@@ -2,12 +2,13 @@
 // restored whatever becomes of the tool.
 #include <pthread.h>
 
-#include "shim/core/background_thread.hpp"
-#include "shim/core/session.hpp"
+#include "shim/api/table.hpp"
+#include "shim/base/background_thread.hpp"
+#include "shim/cpython/interpreter.hpp"
 #include "shim/cuda/machine.hpp"
 #include "shim/cupti/subscription.hpp"
 #include "shim/inject/imports.hpp"
-#include "shim/python/interpreter.hpp"
+#include "shim/recording/session.hpp"
 #include "tracer/format/snapshot.hpp"
 #include "tracer/inspect/injection.hpp"
 
@@ -32,16 +33,12 @@ bool start_late() {
   return start_recording();
 }
 
-// A job whose calls all go through pointers that it looked up earlier never reaches a wrapper, which would note this.
-void look_for_cuda() {
-  if (!session.cuda_ready) note_initialisation({.api = static_cast<int>(Library::kDriver) * kApisPerLibrary}, 0);
-}
-
 void* record_until_stopped(void*) {
   Injection& shared = gputrace_injection;
   if (!start_late()) return store_release(shared.state, Injection::kFailed), nullptr;
-  start_cupti(field_text(shared.cupti), UnseenCalls::kRecord);
-  look_for_cuda();
+  start_cupti(field_text(shared.cupti), driver_apis());
+  // A job whose calls all go through pointers that it looked up earlier never reaches a wrapper, which would do this.
+  look_for_initialised_driver();
   redirect_imports();
   store_release(shared.state, Injection::kRecording);
   uint32_t last_beat = 0;
@@ -49,7 +46,9 @@ void* record_until_stopped(void*) {
     nanosleep(&kTick, nullptr);
     const uint32_t beat = load_acquire(shared.heartbeat);
     silent = std::exchange(last_beat, beat) == beat ? silent + 1 : 0;
-    if (tick % kTicksPerScan == 0) look_for_cuda(), redirect_imports();
+    if (tick % kTicksPerScan != 0) continue;
+    look_for_initialised_driver();
+    redirect_imports();
   }
   restore_imports();
   stop_cupti();

@@ -8,9 +8,6 @@
 namespace gputrace::shim {
 namespace {
 
-using TransferCounts = WordMap<uint64_t, 1 << 16>;
-PER_TRACE(TransferCounts, transfer_counts);
-
 // The operations of the thread's open group, which ncclGroupSimulateEnd takes back.
 struct GroupedOperation {
   Communicator* communicator;
@@ -25,14 +22,10 @@ struct OpenGroup {
 };
 [[gnu::tls_model("initial-exec")]] constinit thread_local OpenGroup open_group{};
 
-uint64_t transfer_key(const Communicator& communicator, Operation operation, int peer) {
-  return mix(word(&communicator), static_cast<uint64_t>(peer) << 8 | static_cast<uint8_t>(operation));
-}
-
 void take_back(const GroupedOperation& done) {
   wire::Communicator& record = *done.communicator->record;
   if (wire::is_transfer(done.operation)) {
-    transfer_counts.set(transfer_key(*done.communicator, done.operation, done.root), done.sequence - 1);
+    set_transfer_count(*done.communicator, done.operation, done.root, done.sequence - 1);
     --record.transfers;
   } else {
     record.collectives = done.sequence - 1;
@@ -58,8 +51,8 @@ bool out_of_reach(const wire::Operand& operand) {
 
 void assign_sequence(Communicator& communicator, wire::Collective& operation) {
   if (wire::is_transfer(operation.operation)) {
-    operation.sequence = transfer_counts.increment(transfer_key(communicator, operation.operation, operation.root));
-    if (operation.sequence == 0) session.writer.count_drop(wire::kDropHandle);
+    operation.sequence = count_transfer(communicator, operation.operation, operation.root);
+    if (operation.sequence == 0) session.writer.count_drop(wire::kDropCommunicator);
     ++communicator.record->transfers;
   } else if (operation.count != 0) {  // NCCL discards empty collectives.
     wire::advance(*communicator.record, operation);
@@ -82,8 +75,7 @@ void Collective::enter(Call& call) {
     if (!communicator->placed) place_communicator(*communicator, handle, call.entry);
     const wire::Communicator& state = *communicator->record;
     record.communicator = communicator->id;
-    // NCCL makes the communicator's device current, so the default stream is that device's.
-    record.stream_device = stream_handle <= wire::kPerThreadStream ? state.device : device_of_handle(stream_handle);
+    record.stream_device = device_of_nccl_stream(*communicator, stream_handle);
     if (count != 0 && uses_input(operation, state.rank == root)) record.input = place_pointer(input, state.device);
     if (count != 0 && uses_output(operation, state.rank == root)) record.output = place_pointer(output, state.device);
     digest_before = state.digest;
@@ -126,7 +118,7 @@ void Collective::leave(Call& call) const {
 void GroupStart::enter(Call& call) {
   call.timed = false;
   if (this_thread.group_depth++ == 0) open_group.count = 0;
-  call.open_at({}, Kind::kGroupStart, Call::NoPayload{});
+  call.open_at({}, Kind::kGroupStart, wire::NoPayload{});
 }
 
 void GroupEnd::enter(Call& call) {

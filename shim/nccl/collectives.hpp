@@ -1,6 +1,7 @@
 // Recorders for collectives, sends, receives and groups.
 #pragma once
 
+#include "shim/cuda/streams.hpp"
 #include "shim/nccl/communicators.hpp"
 
 namespace gputrace::shim {
@@ -10,6 +11,11 @@ inline constexpr int kNoRoot = -1;
 
 // Gives an operation that runs its place in the communicator's order.
 void assign_sequence(Communicator& communicator, wire::Collective& operation);
+
+// NCCL makes the communicator's device current, so the default stream is that device's.
+inline int16_t device_of_nccl_stream(const Communicator& communicator, uint64_t stream) {
+  return stream <= wire::kPerThreadStream ? communicator.record->device : device_of_handle(stream);
+}
 
 struct Collective {
   Operation operation;

@@ -1,6 +1,7 @@
 #include "shim/nccl/communicators.hpp"
 
-#include "shim/process/description.hpp"
+#include "shim/process/libraries.hpp"
+#include "shim/recording/description.hpp"
 #include "tracer/format/hash.hpp"
 
 namespace gputrace::shim {
@@ -12,7 +13,6 @@ struct Communicators {
   std::atomic<Communicator*> awaited[256];
   std::atomic<int> awaited_count;
   std::atomic<uint64_t> local_identities;
-  Arena<2 << 20> arena;
 };
 PER_TRACE(Communicators, communicators);
 
@@ -38,23 +38,12 @@ wire::Communicator blank(wire::Origin origin, uint64_t identity, int device, int
           .origin = origin};
 }
 
-Communicator* add(const wire::Communicator& record, const ncclComm_t* out) {
-  auto* communicator = communicators.arena.make<Communicator>();
-  if (communicator == nullptr) return nullptr;
-  communicator->id = session.writer.define(record);
-  communicator->record = session.writer.find<wire::Communicator>(communicator->id);
-  if (communicator->id == 0) communicator->record = communicators.arena.make<wire::Communicator>();
-  communicator->out = out;
-  communicator->placed = record.rank >= 0 && record.size >= 0;
-  return communicator->record != nullptr ? communicator : nullptr;
-}
-
 // Defined before the call, so that a creation that hangs still shows who came.
 Creation begin_creation(Call& call, wire::Communicator record, const ncclComm_t* out) {
   note_environment();
   describe_libraries();
   record.site = exact_site();
-  Communicator* created = add(record, out);
+  Communicator* created = add_communicator(record, out);
   if (call.event == nullptr) {
     if (this_thread.group_depth > 0) call.flags |= wire::kGrouped;
     call.open_at(record.site, Kind::kCreateCommunicator, wire::CommunicatorCall{created != nullptr ? created->id : 0});
@@ -89,13 +78,17 @@ void collect_handles() {
   }
 }
 
+bool awaits_handles() { return communicators.awaited_count != 0; }
+
+Communicator* known_communicator(ncclComm_t handle) { return communicators.by_handle.find(word(handle)); }
+
 Communicator* find_communicator(ncclComm_t handle) {
   Communicator* known = communicators.by_handle.find(word(handle));
   if (known != nullptr || handle == nullptr) return known;
   collect_handles();
   known = communicators.by_handle.find(word(handle));
   if (known == nullptr) {
-    known = add(blank(wire::Origin::kUnseen, local_identity(), wire::kNoDevice), nullptr);
+    known = add_communicator(blank(wire::Origin::kUnseen, local_identity(), wire::kNoDevice), nullptr);
     communicators.by_handle.set(word(handle), known);
   }
   return known;
@@ -120,7 +113,10 @@ void note_communicator_error(Communicator& communicator, int result) {
 
 void Creation::leave(Call& call) const {
   if (created == nullptr) return;
-  if (call.failed()) return note_communicator_error(*created, call.result);
+  if (call.failed()) {
+    note_communicator_error(*created, call.result);
+    return close_communicator(*created);
+  }
   const bool complete = call.result == 0 && this_thread.group_depth == 0;
   if (complete) created->record->state = CommunicatorState::kReady;
   if (const uint64_t handle = output_of(created->out); handle != 0) {
@@ -156,13 +152,17 @@ void Split::enter(Call& call) {
   Communicator* source = find_communicator(parent);
   if (source == nullptr) return;
   if (!source->placed) place_communicator(*source, parent, call.entry);
+  const uint32_t number = ++source->counts->splits;
+  if (colour == NCCL_SPLIT_NOCOLOR) {
+    if (this_thread.group_depth > 0) call.flags |= wire::kGrouped;
+    call.open(Kind::kCreateCommunicator, wire::CommunicatorCall{.parent = source->id});
+    return;
+  }
   wire::Communicator record =
-      child_of(*source, wire::Origin::kSplit, uint64_t{++source->splits} << 32 | static_cast<uint32_t>(colour));
+      child_of(*source, wire::Origin::kSplit, uint64_t{number} << 32 | static_cast<uint32_t>(colour));
   record.key = key;
-  if (colour != NCCL_SPLIT_NOCOLOR)
-    creation = begin_creation(call, record, out);
-  else
-    call.open(Kind::kCreateCommunicator, wire::CommunicatorCall{});
+  creation = begin_creation(call, record, out);
+  if (creation.created != nullptr) creation.created->counts->split_number = number;
 }
 
 void Shrink::enter(Call& call) {
@@ -195,37 +195,33 @@ void Grow::enter(Call& call) {
   creation = begin_creation(call, record, out);
 }
 
-void EndCommunicator::enter(Call& call) const {
-  const Communicator* communicator = find_communicator(handle);
+void EndCommunicator::enter(Call& call) {
+  Communicator* communicator = find_communicator(handle);
   call.open(Kind::kEndCommunicator, wire::CommunicatorCall{communicator != nullptr ? communicator->id : 0});
   if (communicator == nullptr || state == CommunicatorState::kReady) return;
   if (state == CommunicatorState::kAborted) call.keep(mix(communicator->id, call.entry.api));
   communicator->record->state = state;
-  communicators.by_handle.set(word(handle), nullptr);
+  communicators.by_handle.erase(word(handle));
+  ended = communicator;
 }
 
-// Watchdogs call this all the time; only a change is worth more than a look.
-bool AsyncError::wanted(int) const {
-  const Communicator* communicator = communicators.by_handle.find(word(handle));
-  if (out == nullptr || *out == ncclInProgress) return false;
-  if (communicator == nullptr) return communicators.awaited_count != 0;
-  if (*out != ncclSuccess) return communicator->record->result == 0;
-  return communicator->record->state == CommunicatorState::kCreating || communicators.awaited_count != 0;
+void EndCommunicator::leave(Call&) const {
+  if (ended != nullptr) close_communicator(*ended);
 }
 
-void AsyncError::leave(Call& call) const {
-  if (call.failed() || out == nullptr || *out == ncclInProgress) return;
-  collect_handles();
-  Communicator* communicator = communicators.by_handle.find(word(handle));
+void Revoke::enter(Call& call) {
+  communicator = find_communicator(handle);
+  call.open(Kind::kEndCommunicator, wire::CommunicatorCall{communicator != nullptr ? communicator->id : 0});
   if (communicator == nullptr) return;
-  if (*out == ncclSuccess) {
-    if (communicator->record->state == CommunicatorState::kCreating)
-      communicator->record->state = CommunicatorState::kReady;
-    return;
-  }
-  call.result = *out;
-  call.open(Kind::kCommunicatorError, wire::CommunicatorCall{communicator->id});
-  note_communicator_error(*communicator, *out);
+  call.keep(mix(communicator->id, call.entry.api));
+  state_before = std::exchange(communicator->record->state, CommunicatorState::kRevoked);
+  communicator->counts->revoked = 1;
+}
+
+void Revoke::leave(Call& call) const {
+  if (communicator == nullptr || !was_refused(call) || state_before == CommunicatorState::kRevoked) return;
+  communicator->record->state = state_before;
+  communicator->counts->revoked = 0;
 }
 
 }  // namespace gputrace::shim

@@ -1,28 +1,28 @@
 // Recorders that create and end communicators. Every member derives the same identity without communicating.
 #pragma once
 
-#include "shim/core/call.hpp"
+#include "shim/call/call.hpp"
+#include "shim/nccl/communicator_records.hpp"
 
 namespace gputrace::shim {
 
 using wire::CommunicatorState;
 
-struct Communicator {
-  wire::Communicator* record;  // In the trace, if there was room.
-  const ncclComm_t* out;       // Where NCCL will store the handle, until it has.
-  wire::Id id;
-  uint32_t splits;
-  uint32_t resizes;
-  bool placed;  // Its rank, size and device are known or have been asked for.
-};
-
 // Null only if memory has run out. A handle that was made unseen gets an entry of its own.
 Communicator* find_communicator(ncclComm_t handle);
+// Null for a handle that is not known yet, or no longer.
+Communicator* known_communicator(ncclComm_t handle);
 // Asks NCCL for what the creating call did not say. The communicator must be ready for use.
 void place_communicator(Communicator& communicator, ncclComm_t handle, const Entry& entry);
 // Picks up handles that NCCL stored after the creating call returned.
 void collect_handles();
+bool awaits_handles();
 void note_communicator_error(Communicator& communicator, int result);
+
+// NCCL turned the call down before it did anything.
+inline bool was_refused(const Call& call) {
+  return call.result == nccl_result::kInvalidArgument || call.result == nccl_result::kInvalidUsage;
+}
 
 struct Creation {
   Communicator* created = nullptr;
@@ -82,13 +82,17 @@ struct Grow {
 struct EndCommunicator {
   ncclComm_t handle;
   CommunicatorState state;  // kReady leaves it as it is.
-  void enter(Call& call) const;
+  Communicator* ended = nullptr;
+  void enter(Call& call);
+  void leave(Call& call) const;
 };
 
-struct AsyncError {
+// The handle stays valid: a revoked communicator can still be split, shrunk and destroyed.
+struct Revoke {
   ncclComm_t handle;
-  const ncclResult_t* out;
-  bool wanted(int result) const;
+  Communicator* communicator = nullptr;
+  CommunicatorState state_before = {};
+  void enter(Call& call);
   void leave(Call& call) const;
 };
 

@@ -2,9 +2,10 @@
 
 #include <dlfcn.h>
 
-#include "shim/core/session.hpp"
+#include "shim/loader/loader.hpp"
 #include "shim/nvtx/ranges.hpp"
-#include "shim/resolve/loader.hpp"
+#include "shim/recording/session.hpp"
+#include "tracer/arch/arch.hpp"
 #include "tracer/writer/settings.hpp"
 
 namespace gputrace::shim::nvtx {
@@ -20,17 +21,8 @@ std::atomic<Getenv*> next_getenv;
 
 // NVTX goes straight on to dlopen(value, RTLD_LAZY). A program that only wants to know of a profiler does not.
 bool opens_the_answer(const void* return_address) {
-#if defined(__x86_64__)
-  constexpr std::string_view kLoadLazy("\xbe\x01\0\0\0", 5);  // mov $1, %esi
   char bytes[96];
-  const std::string_view code(bytes, read_safely(return_address, bytes));
-  std::string_view next = slice(slice(code, code.find(kLoadLazy)), kLoadLazy.size());
-  const bool moves_path = next.starts_with("\x48\x89") || next.starts_with("\x4c\x89");  // mov REGISTER, ...
-  if (moves_path) next = slice(next, 3);
-  return next.starts_with("\xe8") || next.starts_with("\xff\x15");  // call
-#else
-#error "Port this: recognise a call with RTLD_LAZY as its second argument."
-#endif
+  return arch::goes_on_to_dlopen({bytes, read_safely(return_address, bytes)});
 }
 
 // NCCL opens a range in every collective, and those are recorded already.

@@ -1,6 +1,6 @@
 #include "shim/nvtx/names.hpp"
 
-#include "shim/core/session.hpp"
+#include "shim/recording/session.hpp"
 #include "tracer/format/hash.hpp"
 
 namespace gputrace::shim::nvtx {
@@ -31,7 +31,7 @@ wire::Id id_within(std::string_view name, uint64_t quarters) {
     return 0;
   names.bytes += size;
   ++names.count;
-  const wire::Id id = session.writer.define(wire::Text{}, name);
+  const wire::Id id = session.writer.try_define(wire::Text{}, name);
   names.ids.set(key, id);
   return id;
 }
@@ -80,8 +80,7 @@ const void* register_name(std::string_view name) {
 }
 
 std::string_view registered_name(const void* handle) {
-  const bool ours = word(handle) - word(&registered_texts) < sizeof registered_texts;
-  return ours ? name_from(static_cast<const char*>(handle)) : std::string_view();
+  return registered_texts.holds(handle) ? name_from(static_cast<const char*>(handle)) : std::string_view();
 }
 
 }  // namespace gputrace::shim::nvtx

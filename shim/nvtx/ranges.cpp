@@ -1,7 +1,7 @@
 #include "shim/nvtx/ranges.hpp"
 
-#include "shim/core/session.hpp"
 #include "shim/nvtx/names.hpp"
+#include "shim/recording/session.hpp"
 
 namespace gputrace::shim::nvtx {
 namespace {

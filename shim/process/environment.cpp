@@ -2,7 +2,8 @@
 
 #include <sys/resource.h>
 
-#include "shim/core/session.hpp"
+#include "shim/recording/definitions.hpp"
+#include "shim/recording/session.hpp"
 #include "shim/stacks/site.hpp"
 #include "tracer/format/hash.hpp"
 

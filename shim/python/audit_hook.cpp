@@ -1,10 +1,10 @@
 #include "shim/python/audit_hook.hpp"
 
-#include "shim/core/rate_limit.hpp"
-#include "shim/core/session.hpp"
-#include "shim/process/description.hpp"
-#include "shim/python/cells.hpp"
+#include "shim/base/rate_limit.hpp"
+#include "shim/cpython/cells.hpp"
+#include "shim/process/libraries.hpp"
 #include "shim/python/exceptions.hpp"
+#include "shim/recording/session.hpp"
 #include "shim/stacks/python_stack.hpp"
 #include "tracer/format/cuda_refusals.hpp"
 #include "tracer/format/hash.hpp"
@@ -21,7 +21,7 @@ std::atomic<bool> inspection_pending;
 
 // An exception in a process that has nothing to do with GPUs is none of our business.
 bool failures_matter() {
-  return !this_thread.in_note && (recording() || was_forked_after_init() || has_rank_variable());
+  return !this_thread.in_note && (has_called_cuda() || was_forked_after_init() || has_rank_variable());
 }
 
 // Clashing libraries stop a framework at its import, before any call.
@@ -111,7 +111,8 @@ int on_audit_event(const char* name, PyObject* arguments, void*) {
     }
   } else if (event == "open") {
     // Before 3.13, C code prints a thread's traceback, and shows itself only by opening the sources.
-    if (python.layout->minor < 13 && recording() && !this_thread.in_note && any_python_frame(reports_thread_failure)) {
+    if (python.layout->minor < 13 && has_called_cuda() && !this_thread.in_note &&
+        any_python_frame(reports_thread_failure)) {
       note_handled_exception(nullptr);
     }
   } else if (event == "sys.excepthook" && count == 4) {

@@ -1,8 +1,8 @@
 #include "shim/python/exceptions.hpp"
 
-#include "shim/core/session.hpp"
-#include "shim/python/cells.hpp"
+#include "shim/cpython/cells.hpp"
 #include "shim/python/variables.hpp"
+#include "shim/recording/session.hpp"
 #include "shim/stacks/python_stack.hpp"
 
 namespace gputrace::shim {
@@ -21,7 +21,6 @@ const PyObject* next_entry(const PyObject* traceback) {
 
 // The innermost frames, outermost first.
 std::span<TracebackFrame> read_frames(const PyObject* traceback, TracebackFrame (&frames)[kDeepest]) {
-  const PythonLayout& layout = *python.layout;
   size_t length = 0;
   for (const PyObject* entry = traceback; is_traceback(entry) && length < kLongestChain; entry = next_entry(entry))
     ++length;
@@ -29,27 +28,32 @@ std::span<TracebackFrame> read_frames(const PyObject* traceback, TracebackFrame 
   size_t count = 0;
   for (; count < length; traceback = next_entry(traceback)) {
     PyObject* object = field<PyObject*>(traceback, python_offset::kTracebackFrame);
-    const void* data = layout.has_frame_objects_only() ? object : field<const void*>(object, layout.frame_object_data);
-    PyObject* code = untagged(field<uint64_t>(data, layout.frame_code));
+    const uint64_t data = own_frames().frame_of_object(word(object));
+    auto* code = reinterpret_cast<PyObject*>(own_frames().code_of(data));
     const wire::Id id = python_frame_id(count == 0 ? 0 : frames[count - 1].id, code,
                                         field<int>(traceback, python_offset::kTracebackInstruction));
-    frames[count++] = {object, data, code, id};
+    frames[count++] = {object, reinterpret_cast<const void*>(data), code, id};
   }
   return {frames, count};
 }
 
-void record(const Note& note, wire::FailureKind kind, PyObject* exception, PyObject* traceback, int causes_left) {
+void record(const Note& note, wire::FailureKind kind, PyObject* exception, PyObject* traceback, bool is_final,
+            int causes_left) {
   if (causes_left > 0) {
     const Reference cause(python.exception_cause(exception));
     const Reference context(python.exception_context(exception));
     if (PyObject* earlier = cause != nullptr ? cause : context; is_a(earlier, Family::kException)) {
-      record(note, wire::FailureKind::kCause, earlier, Reference(python.exception_traceback(earlier)), causes_left - 1);
+      record(note, wire::FailureKind::kCause, earlier, Reference(python.exception_traceback(earlier)), is_final,
+             causes_left - 1);
     }
   }
   // Too large for a small thread stack; the note makes this thread the only user.
   static TracebackFrame frame_storage[kDeepest];
   static wire::Value value_storage[wire::kMaxValues];
-  const std::span<TracebackFrame> frames = read_frames(traceback, frame_storage);
+  // A small trace keeps its last room for the exception that ends the process.
+  const bool has_room =
+      is_final || recording() || session.writer.header().definitions_used < session.writer.definition_capacity() / 2;
+  const std::span<TracebackFrame> frames = read_frames(has_room ? traceback : nullptr, frame_storage);
   std::string_view cell;
   for (const TracebackFrame& frame : frames) {
     if (cell.empty()) cell = cell_text(python_text<512>(field<PyObject*>(frame.code, python.layout->code_file)).view());
@@ -66,9 +70,14 @@ FixedText<wire::kMaxMessage> exception_message(const PyObject* exception) {
   constexpr size_t kHalf = wire::kMaxMessage / 2 - 8;
   FixedText<wire::kMaxMessage> message;
   const PyObject* arguments = field<PyObject*>(exception, python_offset::kExceptionArguments);
+  const bool has_errno = python.is_subtype(type_of(exception), *python.os_error) != 0 &&
+                         is_a(arguments, Family::kTuple) && size_of(arguments) >= 2 &&
+                         is_a(item_of(arguments, 0), Family::kInteger);
   for (size_t index = 0; is_a(arguments, Family::kTuple) && index < std::min<size_t>(size_of(arguments), 4); ++index) {
     PyObject* argument = item_of(arguments, index);
-    if (index != 0) message << ", ";
+    // As Python prints an OSError.
+    if (index == 0 && has_errno) message << "[Errno ";
+    if (index != 0) message << (index == 1 && has_errno ? "] " : ", ");
     if (int overflow = 0; is_a(argument, Family::kInteger)) {
       message << python.to_integer(argument, &overflow);
     } else if (!is_a(argument, Family::kString)) {
@@ -97,7 +106,7 @@ void record_exception(wire::FailureKind kind, PyObject* exception, PyObject* tra
   const Restore level(this_thread.level, Level::kShim);
   // A collection here would run finalisers sooner than the job would have.
   const bool was_collecting = python.disable_gc != nullptr && python.disable_gc() != 0;
-  record(note, kind, exception, traceback, kMostCauses);
+  record(note, kind, exception, traceback, kind != wire::FailureKind::kReported, kMostCauses);
   if (was_collecting) python.enable_gc();
   if (kind == wire::FailureKind::kUncaught) session.writer.set_flag(wire::kUncaughtFailure);
   // A rank's caught exception reaches a file only if the rank goes on to use CUDA, or to fail.

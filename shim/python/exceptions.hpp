@@ -1,7 +1,7 @@
 // Records a Python exception. Runs no user-defined code, and leaves every object as it was. Needs the GIL.
 #pragma once
 
-#include "shim/python/interpreter.hpp"
+#include "shim/cpython/interpreter.hpp"
 #include "tracer/format/failures.hpp"
 
 namespace gputrace::shim {

@@ -1,7 +1,7 @@
 // The shape, type and device of PyTorch, CuPy, JAX and NumPy arrays, through their native accessors only.
 #pragma once
 
-#include "shim/python/interpreter.hpp"
+#include "shim/cpython/interpreter.hpp"
 #include "tracer/format/failures.hpp"
 
 namespace gputrace::shim {

@@ -1,15 +1,14 @@
 // Native stacks, stored as a tree of return addresses. The reader turns them into names and lines.
 #pragma once
 
-#include "shim/api/api.hpp"
-#include "shim/core/containers.hpp"
-#include "shim/core/thread_state.hpp"
-#include "shim/resolve/loader.hpp"
+#include "shim/base/containers.hpp"
+#include "shim/base/entry.hpp"
+#include "shim/base/thread_state.hpp"
+#include "shim/loader/loader.hpp"
+#include "shim/recording/definitions.hpp"
+#include "shim/stacks/unwinder.hpp"
 
 namespace gputrace::shim {
-
-// Loads the unwinder. Until then stacks are empty. Uses the dynamic loader, so call it outside any Note.
-void prepare_unwinder();
 
 wire::Id exact_native_stack();
 
@@ -17,7 +16,7 @@ struct KnownStack {
   static constexpr size_t kMostChecks = 12;
 
   const KnownStack* next;
-  wire::Id id;
+  mutable std::atomic<wire::Id> id;
   uint32_t checks;
   struct {
     uint64_t offset;
@@ -33,7 +32,7 @@ struct KnownStack {
   }
 };
 
-using StacksBySite = WordMap<const KnownStack*, 1 << 15>;
+using StacksBySite = WordMap<const KnownStack*, 1 << 15, Embedded>;
 extern StacksBySite stacks_by_site;
 
 wire::Id search_native_stacks(const Entry& entry, uint64_t key, bool has_python_stack);
@@ -46,8 +45,10 @@ wire::Id search_native_stacks(const Entry& entry, uint64_t key, bool has_python_
   const uint64_t key = (word(entry.return_address) ^ std::rotl(depth, 40)) + variant * 0x9e3779b97f4a7c15ULL +
                        (uint64_t{unload_epoch.load(kRelaxed)} << 48);
   const KnownStack* latest = stacks_by_site.find(key);
-  if (latest != nullptr && latest->matches(entry.frame)) [[likely]]
-    return latest->id;
+  if (latest != nullptr && latest->matches(entry.frame)) [[likely]] {
+    if (const wire::Id id = latest->id.load(kRelaxed); !wire::is_late(id)) [[likely]]
+      return id;
+  }
   return search_native_stacks(entry, key, has_python_stack);
 }
 

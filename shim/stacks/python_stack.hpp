@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "shim/python/interpreter.hpp"
+#include "shim/cpython/interpreter.hpp"
 #include "tracer/format/layout.hpp"
 
 namespace gputrace::shim {

@@ -1,0 +1,130 @@
+// Runs a real call between the steps of its recorder. A recorder has some of these members:
+//
+//   enter(Call&)       before the call, so that one that never returns still shows
+//   leave(Call&)       after it
+//   wanted(result)     instead of enter: leave runs only if this says so, or the call failed
+//   nested(result)     when another wrapped call made this one; it gets no event of its own
+//   passing()          the same, but before the call, which can then be a jump
+//   Shortcut           a type whose enter and leave stand in for the recorder's, if its enter says so
+//   always(result)     whether or not anything is being recorded
+#pragma once
+
+#include "shim/api/table.hpp"
+#include "shim/call/call.hpp"
+#include "shim/cuda/devices.hpp"
+#include "shim/cuda/machine.hpp"
+#include "shim/cupti/subscription.hpp"
+#include "tracer/writer/settings.hpp"
+
+namespace gputrace::shim {
+
+struct Checked {
+  Kind kind = Kind::kOther;
+
+  static bool wanted(int) { return false; }
+  void leave(Call& call) const {
+    call.implies_initialisation = kind != Kind::kLastError;
+    if (call.failed()) call.open(kind);
+  }
+};
+
+[[gnu::noinline]] inline void note_circumstances(Call& call) {
+  const NoCancellation no_cancellation;
+  // A helper that was meant to see no GPU has nothing to tell.
+  if (!recording() && call.failed() && call.result != cuda_result::kNoDevice) {
+    Note().persist();
+    add_physical_gpus();
+  }
+  if (call.entry.library() == Library::kNccl) return;
+  if (!session.cuda_ready && note_initialisation(call)) start_cupti(setting("GPUTRACE_CUPTI"));
+  note_if_out_of_memory(call);
+}
+
+inline void finish(Call& call) {
+  if (call.result != 0 || !session.cuda_ready.load(kRelaxed)) [[unlikely]]
+    note_circumstances(call);
+  call.finish();
+}
+
+template <class Recorder>
+[[gnu::noinline]] void record_afterwards(Entry entry, Recorder recorder, int result, Level outer) {
+  const Restore keep_errno(errno);
+  constexpr bool kOnlyAsks = std::is_same_v<Recorder, Checked> || std::is_same_v<Recorder, DeviceQuery>;
+  if (!recording() && !(kOnlyAsks ? start_probing() : start_recording())) return;
+  const Restore level(this_thread.level, Level::kShim);
+  Call call(entry, outer);
+  call.result = result;
+  call.timed = false;
+  recorder.leave(call);
+  finish(call);
+}
+
+template <Level kLevel, class Recorder, class Invoke>
+[[gnu::noinline]] auto record_around(const Entry& entry, Recorder& recorder, Invoke invoke, Level outer) {
+  if (!recording() && !start_recording()) [[unlikely]]
+    return invoke();
+  int& error_number = errno;
+  int saved_error = error_number;
+  this_thread.level = Level::kShim;
+  Call call(entry, outer);
+  recorder.enter(call);
+  this_thread.level = kLevel;
+  error_number = saved_error;
+  const auto result = invoke();
+  // A child that the call forked comes back through here too.
+  if (this_thread.id != 0) [[likely]] {
+    saved_error = error_number;
+    this_thread.level = Level::kShim;
+    call.result = result;
+    if constexpr (requires { recorder.leave(call); }) recorder.leave(call);
+    finish(call);
+    error_number = saved_error;
+  }
+  this_thread.level = outer;
+  return result;
+}
+
+// Inlined into each wrapper, so that a call which is only passed on costs a few instructions.
+template <Library library, class Recorder, class Invoke>
+[[gnu::always_inline]] inline auto intercept(const Entry& entry, Recorder recorder, Invoke invoke) {
+  constexpr Level kLevel = library == Library::kNccl ? Level::kNccl : Level::kCuda;
+  using Result = decltype(invoke());
+  const Level outer = this_thread.level;
+
+  if constexpr (std::is_void_v<Result>) {
+    invoke();
+    recorder.always();
+  } else if constexpr (requires { recorder.always(Result()); }) {
+    const Result result = invoke();
+    recorder.always(result);
+    return result;
+  } else if (outer >= kLevel) {
+    if constexpr (requires { recorder.nested(0); }) {
+      const Result result = invoke();
+      if (recording()) recorder.nested(result);
+      return result;
+    }
+    if constexpr (requires { recorder.passing(); }) recorder.passing();
+    return invoke();
+  } else if constexpr (requires { recorder.wanted(0); }) {
+    this_thread.level = kLevel;
+    const Result result = invoke();
+    this_thread.level = outer;
+    const bool failed = result != 0 && static_cast<int>(result) != cuda_result::kNotReady;
+    if (failed || !session.cuda_ready.load(kRelaxed) || recorder.wanted(result)) {
+      record_afterwards(entry, recorder, result, outer);
+    }
+    return result;
+  } else {
+    if constexpr (requires { typename Recorder::Shortcut; }) {
+      if (wire::Event* event = Recorder::Shortcut::enter(entry, recorder, outer)) [[likely]] {
+        const Result result = invoke();
+        Recorder::Shortcut::leave(entry, recorder, *event, result, outer);
+        return result;
+      }
+    }
+    return record_around<kLevel>(entry, recorder, invoke, outer);
+  }
+}
+
+}  // namespace gputrace::shim

@@ -1,0 +1,50 @@
+// Per-thread state. It has no constructor or destructor, because hooks run while threads start and end.
+#pragma once
+
+#include <cerrno>
+
+#include "tracer/writer/trace_writer.hpp"
+
+namespace gputrace::shim {
+
+// The innermost library whose wrapped call the thread is in. A call made from its own level or below is nested.
+enum class Level : uint8_t { kJob, kNccl, kCuda, kShim };
+
+struct ThreadState {
+  Level level;
+  bool in_note;
+  bool runs_backward;       // One of PyTorch's autograd threads.
+  int16_t selected_device;  // By cudaSetDevice; decides while there is no context.
+  int16_t context_device;
+  uint32_t context_epoch;
+  int32_t id;  // Zero until the thread first records.
+  int32_t group_depth;
+  int* error_number;  // Its errno, which would cost a call to find. Set together with the id.
+  const void* context;
+  const void* nested_kernel;  // The driver's handle for the kernel that a runtime call is launching.
+  Cursor calls;
+  Cursor collectives;
+  struct {
+    uint64_t start;
+    uint64_t end;
+    uint32_t unload_epoch;
+  } last_importer;
+};
+
+[[gnu::tls_model("initial-exec")]] extern constinit thread_local ThreadState this_thread;
+
+template <class T>
+class Restore {
+ public:
+  explicit Restore(T& target) : target_(target), saved_(target) {}
+  Restore(T& target, T value) : Restore(target) { target = value; }
+  Restore(const Restore&) = delete;
+  Restore& operator=(const Restore&) = delete;
+  ~Restore() { target_ = saved_; }
+
+ private:
+  T& target_;
+  T saved_;
+};
+
+}  // namespace gputrace::shim

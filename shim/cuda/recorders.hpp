@@ -1,9 +1,0 @@
-// Everything that the table's CUDA lines name.
-#pragma once
-
-#include "shim/cuda/devices.hpp"
-#include "shim/cuda/kernels.hpp"
-#include "shim/cuda/memory.hpp"
-#include "shim/cuda/repeated_launch.hpp"
-#include "shim/cuda/streams.hpp"
-#include "shim/resolve/lookups.hpp"

@@ -1,0 +1,25 @@
+// NVML talks to every GPU of the host, and a sick one can keep it for minutes. So it is asked from a thread of our own,
+// for which the job waits a second at most. After one such wait it is not asked again.
+#pragma once
+
+#include "tracer/inspect/gpu_inventory.hpp"
+
+namespace gputrace::shim {
+
+struct HostGpus {
+  PhysicalGpus gpus;
+  char driver_release[96];
+};
+
+struct GpuMemory {
+  wire::MemoryState state;  // Its index says which GPU is meant.
+  wire::MemoryHolder holders[32];
+  size_t holder_count;
+};
+
+// Null if NVML is absent, switched off or late. These use the dynamic loader, so call them outside any Note.
+const HostGpus* ask_nvml_for_gpus();
+// Leaves `memory` as it is in those cases.
+void ask_nvml_for_memory(GpuMemory& memory);
+
+}  // namespace gputrace::shim
