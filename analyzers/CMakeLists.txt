@@ -3,6 +3,8 @@ add_library(analyzers STATIC ${sources})
 target_link_libraries(analyzers PUBLIC trace_reader)
 target_include_directories(analyzers PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 
+check_layers(analyzers analyzers)
+
 # Writes {number, "name"} for each result code that a header's enumeration defines.
 function(list_results header prefix output)
   file(READ "${CUDA13_ROOT}/include/${header}" text)

@@ -1,7 +1,7 @@
-// Runs all rules over a job.
+// The whole analysis of a job: its waits, all rules, and the resolver.
 #pragma once
 
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 
@@ -9,9 +9,14 @@ namespace gputrace {
 std::span<const Rule* const> all_rules();
 const Rule* rule_named(std::string_view name);
 
-// The root cause first, then other errors, warnings and notes.
-std::vector<Finding> diagnose(const Job& job, Locator& locator);
+struct Diagnosis {
+  WaitGraph waits;
+  Findings findings;  // The root cause first, then other errors, warnings and notes.
+  std::vector<Gap> gaps;
+  Ending ending;
+};
 
-std::vector<Gap> find_gaps(const Job& job);
+// The result points into the job.
+Diagnosis diagnose(const Job& job, Locator& locator);
 
 }  // namespace gputrace

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "analyzers/describe/calls.hpp"
-#include "analyzers/describe/toolkits.hpp"
+#include "analyzers/describe/missing_code.hpp"
 #include "analyzers/describe/words.hpp"
+#include "analyzers/knowledge/toolkits.hpp"
+#include "tracer/format/hash.hpp"
 
 namespace gputrace {
 namespace {
@@ -21,10 +23,11 @@ bool all_binaries(const Package& package, bool (*test)(const Binary&)) {
 
 // Installed because another package needs it.
 bool is_dependency(const Package& package) {
-  return all_binaries(package, [](const Binary& one) { return is_vendor_library(one) || is_optional_library(one); });
+  return all_binaries(package,
+                      [](const Binary& one) { return is_vendor_library(one.path) || is_optional_library(one); });
 }
 
-bool is_pytorch(const Binary& binary) { return base_name(binary.path).starts_with("libtorch_cuda"); }
+bool is_pytorch(const Binary& binary) { return is_pytorch_library(binary.path); }
 
 bool is_gpu_framework(const Package& package) {
   return package.name.starts_with("jax") || package.name == "tensorflow" ||
@@ -40,10 +43,10 @@ std::string update_driver(int branch) {
   return branch != 0 ? fmt::format("update the driver to {} or later", branch) : "update the driver";
 }
 
-std::vector<wire::Code> codes_of(const Fit& fit) {
-  std::vector<wire::Code> codes;
+std::vector<Code> codes_of(const Fit& fit) {
+  std::vector<Code> codes;
   for (const DeviceModule* module : fit.modules) {
-    for (const wire::Code& code : module->codes) {
+    for (const Code& code : module->codes) {
       if (std::find(codes.begin(), codes.end(), code) == codes.end()) codes.push_back(code);
     }
   }
@@ -58,74 +61,57 @@ std::string what_it_holds(const Fit& fit) {
                      fit.modules.size() == 1 ? "holds" : "hold", codes);
 }
 
-std::string rebuild_flag(int sm) { return fmt::format("-gencode arch=compute_{0},code=sm_{0}", sm); }
-
-std::string remedy(const Case& one, std::string_view age) {
-  const int sm = one.gpu.sm;
-  const std::string toolkit = last_major_for(sm) != 0
-                                  ? fmt::format("CUDA {} or older", last_major_for(sm))
-                                  : fmt::format("CUDA {} or newer", cuda_version(first_toolkit_for(sm)));
-  const std::string list = fmt::format("TORCH_CUDA_ARCH_LIST=\"{}.{}\"", sm / 10, sm % 10);
-  if (is_pytorch(*one.fit.binary)) {
-    // PyTorch dropped these GPUs before NVIDIA did.
-    const std::string build = last_major_for(sm) == 12 ? "CUDA 12.6 or older" : toolkit;
-    return fmt::format("install {} PyTorch build that includes sm_{} ({}), or build PyTorch from source with {}", age,
-                       sm, build, list);
-  }
-  if (is_vendor_library(*one.fit.binary))
-    return fmt::format("install {} release of {} ({})", age, one.package.name, toolkit);
-  const std::string rebuild =
-      fmt::format("with {} ({}); for a PyTorch extension, set {}", rebuild_flag(sm), toolkit, list);
-  return one.package.version.empty()
-             ? fmt::format("rebuild {} {}", one.package.name, rebuild)
-             : fmt::format("install {} build of {}, or build it from source {}", age, one.package.name, rebuild);
-}
-
 Finding lacks_code(const Case& one) {
-  const std::vector<wire::Code> codes = codes_of(one.fit);
-  const bool too_old = std::all_of(codes.begin(), codes.end(), [&](const auto& code) { return code.sm > one.gpu.sm; });
-  const bool too_new = std::all_of(codes.begin(), codes.end(), [&](const auto& code) { return code.sm < one.gpu.sm; });
-  std::vector<std::string> held;
-  held.reserve(codes.size());
-  for (const wire::Code& code : codes) held.push_back(code_list({code}));
+  const MissingCode missing{one.fit.binary->path, one.package.name, !one.package.version.empty(), codes_of(one.fit),
+                            one.gpu.sm};
   const bool partly = one.fit.support == Support::kPartly;
   return {.summary =
               fmt::format("{}{} has no code for {}{}", partly ? "part of " : "", one.package.label(), one.gpu.label(),
-                          partly    ? ", so a job that uses that part will probably fail"
-                          : too_old ? ": the GPU is too old for this build"
-                          : too_new ? ": the GPU is too new for this build"
-                                    : ""),
+                          partly ? ", so a job that uses that part will probably fail" : missing.reason()),
           .evidence = {what_it_holds(one.fit)},
-          .fix = remedy(one, too_old   ? "an older"
-                             : too_new ? "a newer"
-                                       : "another"),
-          .data = {{"architectures", held},
-                   {"direction", too_old   ? Fact::Value("older")
-                                 : too_new ? Fact::Value("newer")
-                                           : Fact::Value()}},
+          .fix = missing.remedy(),
+          .data = missing.facts(),
           .rule = "no-kernel-image"};
+}
+
+// The table of releases starts too late to tell for GPUs before sm_80.
+bool is_older_than(const TargetDriver& driver, const TargetGpu& gpu) {
+  return gpu.sm >= 80 && driver.cuda_version < first_toolkit_for(gpu.sm);
+}
+
+// Another build is a way out only if the driver knows the GPUs.
+std::string update_driver_or(std::string_view other_build, int branch, const Targets& targets) {
+  bool knows_gpus = true;
+  for (const TargetGpu& gpu : targets.gpus) {
+    if (!is_older_than(*targets.driver, gpu)) continue;
+    knows_gpus = false;
+    if (branch != 0) branch = std::max(branch, branch_for(&Toolkit::version, first_toolkit_for(gpu.sm)));
+  }
+  return knows_gpus ? fmt::format("{}, or {}", update_driver(branch), other_build) : update_driver(branch);
 }
 
 Finding needs_newer_compiler(const Case& one, const TargetDriver& driver) {
   const std::string version = fmt::format("{}.{}", one.fit.ptx_version / 10, one.fit.ptx_version % 10);
-  return {.summary = fmt::format("{}{} has only PTX {} for {}, which {} cannot compile",
-                                 one.fit.support == Support::kPartly ? "part of " : "", one.package.label(), version,
-                                 one.gpu.label(), driver_label(driver)),
-          .evidence = {what_it_holds(one.fit)},
-          .fix = fmt::format("{}, or use a build with machine code for the GPU ({})",
-                             update_driver(branch_for(&Toolkit::ptx_version, one.fit.ptx_version)),
-                             rebuild_flag(one.gpu.sm)),
-          .data = {{"ptx_version", version}, {"driver_cuda_version", cuda_version(driver.cuda_version)}},
-          .rule = "ptx-too-new"};
+  return {
+      .summary = fmt::format("{}{} has only PTX {} for {}, which {} cannot compile",
+                             one.fit.support == Support::kPartly ? "part of " : "", one.package.label(), version,
+                             one.gpu.label(), driver_label(driver)),
+      .evidence = {what_it_holds(one.fit)},
+      .fix = update_driver_or(fmt::format("use a build with machine code for the GPU ({})", rebuild_flag(one.gpu.sm)),
+                              branch_for(&Toolkit::ptx_version, one.fit.ptx_version), {{one.gpu}, driver}),
+      .data = {{"ptx_version", version}, {"driver_cuda_version", cuda_version(driver.cuda_version)}},
+      .rule = "ptx-too-new"};
 }
 
-Finding needs_newer_driver(const Case& one, const TargetDriver& driver) {
+// This is one finding for all the GPUs, so its remedy must suit them all.
+Finding needs_newer_driver(const Case& one, const Targets& targets) {
+  const TargetDriver& driver = *targets.driver;
   const int version = 1000 * one.fit.binary->cuda_major;
   return {
       .summary = fmt::format("{} is built for CUDA {}, which is too new for {}", one.package.label(), version / 1000,
                              driver_label(driver)),
-      .fix = fmt::format("{}, or install a build for CUDA {}", update_driver(branch_for(&Toolkit::version, version)),
-                         cuda_version(driver.cuda_version)),
+      .fix = update_driver_or(fmt::format("install a build for CUDA {}", cuda_version(driver.cuda_version)),
+                              branch_for(&Toolkit::version, version), targets),
       .data = {{"driver_cuda_version", cuda_version(driver.cuda_version)}, {"runtime_version", cuda_version(version)}},
       .rule = "driver-too-old"};
 }
@@ -141,7 +127,7 @@ Finding compiles_at_start(const Case& one) {
 Finding finding_of(const Case& one, const Targets& targets) {
   Finding finding = one.fit.obstacle == Obstacle::kNoCode         ? lacks_code(one)
                     : one.fit.obstacle == Obstacle::kPtxTooNew    ? needs_newer_compiler(one, *targets.driver)
-                    : one.fit.obstacle == Obstacle::kDriverTooOld ? needs_newer_driver(one, *targets.driver)
+                    : one.fit.obstacle == Obstacle::kDriverTooOld ? needs_newer_driver(one, targets)
                                                                   : compiles_at_start(one);
   finding.category = Category::kConfig;
   finding.severity = one.fit.support == Support::kNone     ? Severity::kError
@@ -206,14 +192,25 @@ void assess_gpu(const std::vector<Package>& packages, const TargetGpu& gpu, cons
   if (error == own && has_dependent) note_optional_libraries(packages, gpu, targets, findings);
 }
 
-std::optional<Finding> gpu_needs_newer_driver(const TargetGpu& gpu, const std::optional<TargetDriver>& driver) {
-  const int needed = first_toolkit_for(gpu.sm);
-  if (!driver || gpu.sm < 80 || driver->cuda_version >= needed) return std::nullopt;
-  return Finding{.category = Category::kConfig,
-                 .summary = fmt::format("{} is older than {}", driver_label(*driver), gpu.label()),
-                 .fix = update_driver(branch_for(&Toolkit::version, needed)),
-                 .data = {{"gpu", gpu.architecture()}, {"driver_cuda_version", cuda_version(driver->cuda_version)}},
-                 .rule = "driver-too-old"};
+Finding gpu_needs_newer_driver(const TargetGpu& gpu, const TargetDriver& driver, const std::vector<Package>& packages) {
+  const int for_gpu = branch_for(&Toolkit::version, first_toolkit_for(gpu.sm));
+  const int for_packages = driver_needed(packages, {gpu});
+  return {.category = Category::kConfig,
+          .summary = fmt::format("{} is older than {}", driver_label(driver), gpu.label()),
+          .fix = for_packages > for_gpu
+                     ? fmt::format("{}; the GPU alone would need {} or later", update_driver(for_packages), for_gpu)
+                     : update_driver(for_gpu),
+          .data = {{"gpu", gpu.architecture()}, {"driver_cuda_version", cuda_version(driver.cuda_version)}},
+          .rule = "driver-too-old"};
+}
+
+// The same for the same package and GPU, wherever it is installed.
+std::string fingerprint_of(const Finding& finding) {
+  const auto text_of = [&](std::string_view name) {
+    const auto fact = std::ranges::find(finding.data, name, &Fact::name);
+    return fact != finding.data.end() ? std::get<std::string>(fact->value) : "";
+  };
+  return fmt::format("{:016x}", hash_text(text_of("package") + '|' + text_of("gpu"), hash_text(finding.rule)));
 }
 
 }  // namespace
@@ -247,7 +244,8 @@ std::vector<Finding> assess(const std::vector<Package>& packages, const std::vec
       all.back().severity = build.framework == Framework::kPyTorch ? Severity::kWarning : Severity::kNote;
   }
   for (const TargetGpu& gpu : targets.gpus) {
-    if (auto finding = gpu_needs_newer_driver(gpu, targets.driver)) all.push_back(*finding);
+    if (targets.driver && is_older_than(*targets.driver, gpu))
+      all.push_back(gpu_needs_newer_driver(gpu, *targets.driver, packages));
     assess_gpu(packages, gpu, targets, all);
   }
   // An old driver is the same finding for every GPU.
@@ -256,6 +254,7 @@ std::vector<Finding> assess(const std::vector<Package>& packages, const std::vec
     const auto is_same = [&](const Finding& other) {
       return other.summary == finding.summary && other.evidence == finding.evidence;
     };
+    finding.fingerprint = fingerprint_of(finding);
     if (std::none_of(findings.begin(), findings.end(), is_same)) findings.push_back(std::move(finding));
   }
   std::stable_sort(findings.begin(), findings.end(),

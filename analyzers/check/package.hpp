@@ -5,15 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "tracer/format/definitions.hpp"
+#include "tracer/values/gpu_code.hpp"
 
 namespace gputrace {
 
 // The code of one source file, for each architecture that it was built for.
 struct DeviceModule {
-  std::vector<wire::Code> codes;
+  std::vector<Code> codes;
   // PTX that the driver can link into this module, which was built with -rdc.
-  std::vector<wire::Code> linkable;
+  std::vector<Code> linkable;
   bool has_kernels = true;
 };
 

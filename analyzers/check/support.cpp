@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
-#include "analyzers/describe/toolkits.hpp"
-#include "analyzers/model/code.hpp"
+#include "analyzers/describe/missing_code.hpp"
+#include "analyzers/knowledge/toolkits.hpp"
+#include "analyzers/model/devices.hpp"
+#include "tracer/format/text.hpp"
 
 namespace gputrace {
 namespace {
@@ -20,10 +22,8 @@ bool is_named(const Binary& binary, std::initializer_list<std::string_view> pref
 
 // Built only for targets such as sm_90a. nvcc adds plain PTX to those, which says nothing about the intent.
 bool is_specific(const DeviceModule* module) {
-  const auto suffixed = [](const wire::Code& code) { return code.suffix != '\0'; };
-  const auto general = [](const wire::Code& code) {
-    return code.suffix == '\0' && code.kind == wire::CodeKind::kCubin;
-  };
+  const auto suffixed = [](const Code& code) { return code.suffix != '\0'; };
+  const auto general = [](const Code& code) { return code.suffix == '\0' && code.kind == CodeKind::kCubin; };
   return std::any_of(module->codes.begin(), module->codes.end(), suffixed) &&
          std::none_of(module->codes.begin(), module->codes.end(), general);
 }
@@ -47,11 +47,6 @@ void drop_special_purpose(Modules& modules, size_t total) {
 
 }  // namespace
 
-bool is_vendor_library(const Binary& binary) {
-  return is_named(binary, {"libcublas", "libcudnn", "libcufft", "libcufile", "libcurand", "libcusolver", "libcusparse",
-                           "libcutensor", "libcudss", "libnccl", "libnpp", "libnvjpeg", "libnvinfer", "libnvshmem"});
-}
-
 bool is_optional_library(const Binary& binary) {
   return is_named(binary, {"libtorch_cuda_linalg", "libtorch_nvshmem", "libcusparseLt", "libnvshmem", "libcufile"});
 }
@@ -66,10 +61,10 @@ Fit fit_of(const Binary& binary, int sm, const std::optional<TargetDriver>& driv
   int ptx_version = 0;
   for (const DeviceModule& module : binary.modules) {
     if (!module.has_kernels) continue;
-    DeviceCode code{.codes = module.codes};
+    Module code{.codes = module.codes};
     code.codes.insert(code.codes.end(), module.linkable.begin(), module.linkable.end());
-    const wire::Code* best = code.best_for(sm);
-    if (best == nullptr || best->kind == wire::CodeKind::kCubin) {
+    const Code* best = code.best_for(sm);
+    if (best == nullptr || best->kind == CodeKind::kCubin) {
       (best == nullptr ? lacking : native).push_back(&module);
     } else {
       (can_compile(driver, best->ptx_version) ? compiled : too_new).push_back(&module);
@@ -86,7 +81,7 @@ Fit fit_of(const Binary& binary, int sm, const std::optional<TargetDriver>& driv
   if (driver && binary.cuda_major > driver->cuda_version / 1000)
     return {Support::kNone, Obstacle::kDriverTooOld, &binary};
   if (running == 0) return failure(Support::kNone);
-  if (is_vendor_library(binary))
+  if (is_vendor_library(binary.path))
     return native.empty() ? Fit{Support::kJit, Obstacle::kNothing, &binary, compiled, ptx_version}
                           : Fit{.binary = &binary};
   if (kFew * running <= total) return failure(Support::kNone);

@@ -21,8 +21,6 @@ struct Fit {
 Fit fit_of(const Binary& binary, int sm, const std::optional<TargetDriver>& driver);
 Fit fit_of(const Package& package, int sm, const std::optional<TargetDriver>& driver);
 
-// NVIDIA's own libraries, which hold kernels for single GPUs and choose among them.
-bool is_vendor_library(const Binary& binary);
 // Frameworks ship these for features that most jobs never use.
 bool is_optional_library(const Binary& binary);
 

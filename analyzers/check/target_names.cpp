@@ -2,9 +2,12 @@
 
 #include <regex.h>
 
-#include "analyzers/describe/toolkits.hpp"
+#include <algorithm>
+#include <map>
 #include "analyzers/describe/words.hpp"
-#include "tracer/reader/trace.hpp"
+#include "analyzers/knowledge/toolkits.hpp"
+#include "tracer/format/text.hpp"
+#include "tracer/values/input_error.hpp"
 
 namespace gputrace {
 namespace {
@@ -18,9 +21,9 @@ struct Model {
 // clang-format off
 constexpr Model kModels[] = {
     {"gb 10|dgx spark", 121}, {"thor", 110}, {"g?b 300", 103}, {"g?b [12]00", 100},
-    {"rtx pro|(rtx|[1-6][05]00) .*blackwell|(rtx )?50[5-9]0", 120},
+    {"rtx pro|(rtx (a )?[0-9]{3,4}|[1-6][05]00) ([a-z]+ ){0,2}blackwell|(rtx )?50[5-9]0", 120},
     {"g?h (20|100|200|800)(80)?", 90},
-    {"(rtx|[1-6][058][08]0) .*ada|l (2|4|20|40)|(rtx )?40[5-9]0|rtx 5880", 89},
+    {"(rtx (a )?[0-9]{3,4}|[1-6][058][08]0) ([a-z]+ ){0,2}ada|l (2|4|20|40)|(rtx )?40[5-9]0|rtx 5880", 89},
     {"orin", 87},
     {"p 4 de?|a 2 (high|mega|ultra)gpu", 80},  // Cloud machines with A100s, which look like a P4 and an A2.
     {"a (30|100|800)(40|80)?", 80},
@@ -42,6 +45,13 @@ constexpr int kArchitectures[] = {
     20, 21, 30, 32, 35, 37, 50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 88, 89, 90, 100, 101, 103, 107, 110, 120, 121};
 // clang-format on
 
+InputError unknown_gpu(std::string_view name) {
+  return InputError(fmt::format(
+      "`{}` is no GPU that gputrace knows. Give a model, such as A100 or \"RTX 5090\", or a compute capability, such "
+      "as sm_120 or 8.6; `nvidia-smi --query-gpu=compute_cap --format=csv` prints it",
+      name));
+}
+
 std::string words_of(std::string_view text) {
   std::string words = " ";
   for (const unsigned char letter : text) {
@@ -53,45 +63,108 @@ std::string words_of(std::string_view text) {
 }
 
 // The whole match and its groups; empty if there is none.
-std::vector<std::string> match(const std::string& pattern, const std::string& text) {
+std::vector<std::string_view> match(const std::string& pattern, const std::string& text) {
   regex_t compiled;
   regmatch_t groups[6];
-  std::vector<std::string> found;
-  if (regcomp(&compiled, pattern.c_str(), REG_EXTENDED | REG_ICASE) != 0) throw std::bad_alloc();
+  std::vector<std::string_view> found;
+  if (regcomp(&compiled, pattern.c_str(), REG_EXTENDED | REG_ICASE | REG_NEWLINE) != 0) throw std::bad_alloc();
   if (regexec(&compiled, text.c_str(), std::size(groups), groups, 0) == 0) {
-    for (const regmatch_t& group : groups) found.emplace_back(slice(text, group.rm_so, group.rm_eo - group.rm_so));
+    for (const regmatch_t& group : groups) found.push_back(slice(text, group.rm_so, group.rm_eo - group.rm_so));
   }
   regfree(&compiled);
   return found;
 }
 
-bool has_words(const std::string& words, const char* pattern) {
+// The pattern must not match the replacement.
+std::string replaced(std::string text, const std::string& pattern, std::string_view replacement) {
+  for (auto found = match(pattern, text); !found.empty(); found = match(pattern, text))
+    text.replace(found[0].data() - text.data(), found[0].size(), replacement);
+  return text;
+}
+
+// The parts between any of these characters, without the blanks around them.
+std::vector<std::string> split(std::string_view text, std::string_view separators) {
+  constexpr std::string_view kBlanks = " \t\r";
+  std::vector<std::string> parts;
+  while (!text.empty()) {
+    std::string_view part = slice(text, 0, text.find_first_of(separators));
+    text = slice(text, part.size() + 1);
+    part = slice(part, part.find_first_not_of(kBlanks));
+    if (!part.empty()) parts.emplace_back(slice(part, 0, part.find_last_not_of(kBlanks) + 1));
+  }
+  return parts;
+}
+
+// Where the words hold the pattern, with the space on each side; empty if they do not.
+std::string_view find_words(const std::string& words, const char* pattern) {
   // "RTXA6000" and "8xH100" have nothing to part their words.
-  return !match(fmt::format(" (nvidia|geforce|tesla|quadro|rtx|dgx|hgx|x)?({}) ", pattern), words).empty();
+  const auto found = match(fmt::format(" (nvidia|geforce|tesla|quadro|rtx|dgx|hgx|x)?({}) ", pattern), words);
+  return found.empty() ? "" : found[0];
 }
 
 std::optional<int> architecture_in(const std::string& words) {
   const auto parts = match("^ (sm |compute |cc |compute capability )?([0-9]{1,3})( [0-9])? ([af] )?(ptx )?$", words);
   if (parts.empty()) return std::nullopt;
-  const int sm = parse_integer(parts[2] + std::string(slice(parts[3], 1))).value_or(0);
+  const int sm = parse_integer(fmt::format("{}{}", parts[2], slice(parts[3], 1))).value_or(0);
   const bool is_known = std::find(std::begin(kArchitectures), std::end(kArchitectures), sm) != std::end(kArchitectures);
   // GPUs newer than this table can be checked too, if the number is plainly an architecture.
-  const bool is_future = sm > 100 && sm < 300 && !(parts[1] + parts[3]).empty();
+  const bool is_future = sm > 100 && sm < 300 && (!parts[1].empty() || !parts[3].empty());
   return is_known || is_future ? std::optional(sm) : std::nullopt;
 }
 
-}  // namespace
+// "8.0 8.6 9.0+PTX", as in TORCH_CUDA_ARCH_LIST. Empty unless all are architectures.
+std::vector<TargetGpu> architectures_in(const std::string& name) {
+  if (const auto sm = architecture_in(words_of(name))) return {{"", *sm}};
+  std::vector<TargetGpu> gpus;
+  for (const std::string& word : split(name, " \t")) {
+    const auto sm = architecture_in(words_of(word));
+    if (!sm) return {};
+    gpus.push_back({"", *sm});
+  }
+  return gpus;
+}
 
-std::vector<TargetGpu> gpus_named(std::string_view text) {
-  const std::string words = words_of(text);
-  const std::string name(slice(text, text.find_first_not_of(' ')));
-  if (const auto sm = architecture_in(words)) return {{"", *sm}};
+// One for each architecture, in the order of the words.
+std::vector<TargetGpu> models_in(std::string words) {
+  std::map<size_t, TargetGpu> by_place;
+  const auto take = [&](std::string_view found, const std::string& name, int sm) {
+    const size_t place = found.data() - words.data();
+    const auto is_same = [&](const auto& entry) { return entry.second.sm == sm; };
+    if (std::ranges::none_of(by_place, is_same)) by_place[place] = {name, sm};
+    // So that no shorter name is found inside it.
+    words.replace(place + 1, found.size() - 2, found.size() - 2, '#');
+  };
   for (const Model& model : kModels) {
-    if (has_words(words, model.pattern)) return {{name, model.sm}};
+    for (std::string_view found; !(found = find_words(words, model.pattern)).empty();) {
+      std::string name = replaced(std::string(found), " ", "");
+      std::ranges::transform(name, name.begin(), toupper);
+      take(found, name, model.sm);
+    }
+  }
+  for (std::string_view found; !(found = find_words(words, "sm [0-9]{2,3}")).empty();) {
+    const auto sm = architecture_in(std::string(found));
+    if (!sm) break;
+    take(found, "", *sm);
   }
   std::vector<TargetGpu> gpus;
+  gpus.reserve(by_place.size());
+  for (const auto& [place, gpu] : by_place) gpus.push_back(gpu);
+  return gpus;
+}
+
+// Nothing for what only stands beside a name, such as a size or a column's heading.
+std::vector<TargetGpu> gpus_in(const std::string& name) {
+  if (std::vector<TargetGpu> gpus = architectures_in(name); !gpus.empty()) return gpus;
+  // Slurm's count and a size of memory would make a GB10 of "a100_80gb:10".
+  const std::string words =
+      words_of(replaced(replaced(name, ":[0-9]{1,2}$", ""), "(^|[^a-z0-9])[0-9]+ ?[GM]i?B\\b", " "));
+  if (!match("^ ((gres|gpu|nvidia com|name|compute cap|memory total|mib|pcie|nvl|sxm( [0-9])?) )*$", words).empty())
+    return {};
+  std::vector<TargetGpu> gpus = models_in(words);
+  if (gpus.size() == 1) gpus.front().name = name;
+  if (!gpus.empty()) return gpus;
   for (const Model& generation : kGenerations) {
-    if (has_words(words, generation.pattern)) gpus.push_back({name, generation.sm});
+    if (!find_words(words, generation.pattern).empty()) gpus.push_back({name, generation.sm});
   }
   if (!gpus.empty()) return gpus;
   if (const auto parts = match("rtx ([2-6][05]00) ", words); !parts.empty()) {
@@ -99,27 +172,76 @@ std::vector<TargetGpu> gpus_named(std::string_view text) {
         "several GPUs are called RTX {0}: give \"Quadro RTX {0}\", \"RTX A{0}\", \"RTX {0} Ada\" or \"RTX PRO {0}\"",
         parts[1]));
   }
-  throw InputError(fmt::format(
-      "`{}` is no GPU that gputrace knows. Give a model, such as A100 or \"RTX 5090\", or a compute capability, such "
-      "as sm_120 or 8.6; `nvidia-smi --query-gpu=compute_cap --format=csv` prints it",
-      text));
+  throw unknown_gpu(name);
 }
 
-TargetDriver driver_named(std::string_view text) {
-  const auto parts = match("^ *(r|cuda[ _-]*)?([0-9]{1,4})(\\.([0-9]{1,3}))?(\\.[0-9]+)? *$", std::string(text));
-  const int number = parts.empty() ? 0 : parse_integer(parts[2]).value_or(0);
-  const int minor = parts.empty() ? 0 : parse_integer(parts[4]).value_or(0);
-  if (number >= 8 && number < 30 && minor < 100) return {"", 1000 * number + 10 * minor};
-  if (number < 340 || mentions(text, {"cuda"})) {
-    throw InputError(fmt::format(
-        "`{}` is no driver version. Give one of the two at the top of nvidia-smi's output, such as 550.54.15 or 12.4",
-        text));
-  }
-  TargetDriver driver{parts[2] + parts[3] + parts[5], number >= 440 ? 10020 : number >= 410 ? 10000 : 9000};
+// A release, or the CUDA version that it serves.
+std::optional<TargetDriver> driver_numbered(const std::string& version) {
+  const auto parts = match("^[rv]?([0-9]{1,5})(\\.([0-9]{1,3}))?(\\.[0-9]+)?$", version);
+  if (parts.empty()) return std::nullopt;
+  const int number = parse_integer(parts[1]).value_or(0);
+  const int minor = parse_integer(parts[3]).value_or(0);
+  if (number >= 8 && number < 30 && minor < 100) return TargetDriver{"", 1000 * number + 10 * minor};
+  // As cudaDriverGetVersion gives it, and so PyTorch's message about an old driver.
+  if (number >= 8000 && number < 30000 && number % 10 == 0 && parts[2].empty()) return TargetDriver{"", number};
+  if (number < 340 || number >= 1000) return std::nullopt;
+  TargetDriver driver{fmt::format("{}{}{}", parts[1], parts[2], parts[4]), 9000};
+  if (number >= 410) driver.cuda_version = number >= 440 ? 10020 : 10000;
   for (const Toolkit& toolkit : kToolkits) {
     if (toolkit.driver_branch <= number) driver.cuda_version = toolkit.version;
   }
   return driver;
+}
+
+// In a tool's output, the versions that it labels as the driver's. Otherwise all but the words that go with a version.
+std::vector<std::string> versions_in(std::string text) {
+  const std::string labelled =
+      "(driver version|cuda version|found version|kernel module( for [a-z0-9_]+)?)[ :=]+([0-9]+(\\.[0-9]+)*)";
+  std::vector<std::string> versions;
+  for (auto found = match(labelled, text); !found.empty(); found = match(labelled, text)) {
+    versions.emplace_back(found[3]);
+    text.erase(found[0].data() - text.data(), found[0].size());
+  }
+  if (!versions.empty()) return versions;
+  return split(replaced(text, "nvidia|driver|cuda|version|server|open", " "), " \t\n,:=_-()");
+}
+
+}  // namespace
+
+std::vector<TargetGpu> gpus_named(std::string_view text) {
+  // The letters and digits of a UUID can spell a model, and a MIG instance is part of the GPU above it.
+  const std::string names =
+      replaced(std::string(text),
+               "\\(UUID:[^)]*\\)?|\\bGPU [0-9]+:|\\b(GPU|MIG)-[0-9a-f]{8}[-0-9a-f]*|^ *MIG .*Device +[0-9]+:", "");
+  std::vector<TargetGpu> gpus;
+  for (const std::string& name : split(replaced(names, "\\b(or|and|vs)\\b\\.?", ","), ",;/|&\n")) {
+    for (const TargetGpu& gpu : gpus_in(name)) {
+      if (std::ranges::count(gpus, gpu.label(), &TargetGpu::label) == 0) gpus.push_back(gpu);
+    }
+  }
+  if (gpus.empty()) throw unknown_gpu(text);
+  return gpus;
+}
+
+TargetDriver driver_named(std::string_view text) {
+  const auto unknown = [&] {
+    return InputError(fmt::format(
+        "`{}` is no driver version. Give one of the two at the top of nvidia-smi's output, such as 550.54.15 or 12.4",
+        text));
+  };
+  std::optional<TargetDriver> by_release, by_cuda_version;
+  for (const std::string& version : versions_in(std::string(text))) {
+    const std::optional<TargetDriver> driver = driver_numbered(version);
+    if (!driver) throw unknown();
+    std::optional<TargetDriver>& known = driver->release.empty() ? by_cuda_version : by_release;
+    if (known && (known->release != driver->release || known->cuda_version != driver->cuda_version))
+      throw InputError(
+          fmt::format("`{}` names several drivers; check against one at a time, or give the oldest", text));
+    known = driver;
+  }
+  if (!by_release && !by_cuda_version) throw unknown();
+  // With NVIDIA's compatibility package, a release serves a newer CUDA version than its own.
+  return {by_release ? by_release->release : "", (by_cuda_version ? by_cuda_version : by_release)->cuda_version};
 }
 
 }  // namespace gputrace

@@ -1,8 +1,9 @@
 #include "analyzers/describe/calls.hpp"
 
 #include <algorithm>
+#include <span>
 
-#include "tracer/format/agreement.hpp"
+#include "tracer/values/symbols.hpp"
 
 namespace gputrace {
 namespace {
@@ -27,46 +28,14 @@ constexpr ResultName kDriverResults[] = {
 
 }  // namespace
 
-std::string name_of(const Process& process) {
-  return process.rank ? fmt::format("rank {}", *process.rank) : fmt::format("process {}", process.identity().pid);
-}
-
-std::vector<int> ranks_of(const Processes& processes) {
-  std::vector<int> ranks;
-  for (const Process* process : processes) {
-    if (process->rank) ranks.push_back(*process->rank);
-  }
-  std::sort(ranks.begin(), ranks.end());
-  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
-  return ranks;
-}
-
-std::string names_of(const Processes& processes) {
-  const std::vector<int> ranks = ranks_of(processes);
-  if (!ranks.empty()) return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", ranges(ranks));
-  std::vector<int> pids;
-  for (const Process* process : processes) pids.push_back(process->identity().pid);
-  return fmt::format("{} {}", pids.size() == 1 ? "process" : "processes", ranges(pids));
-}
-
-std::string ending_of(const Process& process) {
-  if (process.state == State::kRunning) return "is running";
-  if (process.state == State::kUnknown) return "is on another host and has recorded no exit";
-  if (process.signal_from_parent)
-    return fmt::format("was ended by its launcher with {}",
-                       signal_name(process.signal.value_or(*process.signal_from_parent)));
-  if (process.exit_code) return fmt::format("exited with status {}", *process.exit_code);
-  return process.signal ? fmt::format("was killed by {}", signal_name(*process.signal)) : "was killed";
-}
-
 std::string gpu_name(const Process& process, int ordinal) {
-  const wire::Device* device = process.device(ordinal);
+  const Device* device = process.device(ordinal);
   if (device == nullptr || device->smi_index < 0 || device->smi_index == ordinal)
     return fmt::format("cuda:{}", ordinal);
   return fmt::format("cuda:{} (nvidia-smi GPU {})", ordinal, device->smi_index);
 }
 
-std::string ordinal_map(const std::vector<wire::Device>& devices) {
+std::string ordinal_map(const std::vector<Device>& devices) {
   std::vector<std::string> parts;
   for (size_t next = 0; next < devices.size();) {
     const size_t first = next++;
@@ -98,11 +67,6 @@ std::string short_kernel_name(std::string_view mangled) {
   return first_line(telling.empty() ? name : fmt::format("{}<{}>", name, telling), 80);
 }
 
-std::string kernel_name(const Trace& trace, wire::Id kernel) {
-  const auto record = trace.find<wire::Kernel>(kernel);
-  return short_kernel_name(record ? record->tail : "");
-}
-
 std::vector<std::string> parameter_types(std::string_view mangled) {
   const std::string full = demangle(mangled);
   std::vector<std::string> types;
@@ -123,34 +87,35 @@ std::vector<std::string> parameter_types(std::string_view mangled) {
   return types;
 }
 
-std::string code_list(const std::vector<wire::Code>& codes) {
-  std::vector<wire::Code> sorted = codes;
+std::string code_list(const std::vector<Code>& codes) {
+  std::vector<Code> sorted = codes;
   std::sort(sorted.begin(), sorted.end(),
-            [](const wire::Code& a, const wire::Code& b) { return std::pair(b.kind, a.sm) < std::pair(a.kind, b.sm); });
+            [](const Code& a, const Code& b) { return std::pair(b.kind, a.sm) < std::pair(a.kind, b.sm); });
   std::vector<std::string> names;
-  for (const wire::Code& code : sorted) {
-    const std::string_view prefix = code.kind == wire::CodeKind::kCubin ? "sm_"
-                                    : code.kind == wire::CodeKind::kPtx ? "PTX for compute_"
-                                                                        : "LTO IR for sm_";
+  for (const Code& code : sorted) {
+    const std::string_view prefix = code.kind == CodeKind::kCubin ? "sm_"
+                                    : code.kind == CodeKind::kPtx ? "PTX for compute_"
+                                                                  : "LTO IR for sm_";
     names.push_back(
         fmt::format("{}{}{}", prefix, code.sm, std::string_view(&code.suffix, code.suffix != '\0' ? 1 : 0)));
   }
   return names.empty() ? "no device code that could be read" : join(names);
 }
 
-std::string result_name(const Event& call) {
+std::string result_name(const Call& call) {
   constexpr std::string_view kNcclResults[] = {"ncclSuccess",       "ncclUnhandledCudaError", "ncclSystemError",
                                                "ncclInternalError", "ncclInvalidArgument",    "ncclInvalidUsage",
-                                               "ncclRemoteError",   "ncclInProgress"};
-  if (!call.returned()) return "has not returned";
+                                               "ncclRemoteError",   "ncclInProgress",         "ncclTimeout"};
+  if (!call.returned) return "has not returned";
   if (call.is_nccl()) return fmt::format("{} ({})", pick(kNcclResults, call.result), call.result);
-  for (const ResultName& known : call.is_runtime() ? std::span<const ResultName>(kRuntimeResults) : kDriverResults) {
+  for (const ResultName& known :
+       call.api == Api::kRuntime ? std::span<const ResultName>(kRuntimeResults) : kDriverResults) {
     if (known.result == call.result) return fmt::format("{} ({})", known.name, call.result);
   }
   return fmt::format("error {}", call.result);
 }
 
-std::string_view memory_name(wire::Memory kind) {
+std::string_view memory_name(Memory kind) {
   return pick({"unknown", "device", "pool", "mapped", "managed", "pinned", "imported", "pageable"},
               static_cast<size_t>(kind));
 }
@@ -161,7 +126,7 @@ std::string_view type_name(uint8_t type) {
               type);
 }
 
-std::string_view operation_name(wire::Operation operation) {
+std::string_view operation_name(OperationKind operation) {
   return pick({"all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "all_to_all", "gather", "scatter",
                "send", "recv"},
               static_cast<size_t>(operation));
@@ -173,64 +138,66 @@ std::string_view reduction_name(uint8_t reduction) {
 
 std::string describe(const Operation& operation) {
   std::vector<std::string> details;
-  if (wire::reduces(operation.kind)) details.emplace_back(reduction_name(operation.reduction));
+  if (reduces(operation.kind)) details.emplace_back(reduction_name(operation.reduction));
   if (operation.root >= 0) {
-    details.push_back(fmt::format("{} {}",
-                                  operation.kind == wire::Operation::kSend      ? "to"
-                                  : operation.kind == wire::Operation::kReceive ? "from"
-                                                                                : "root",
-                                  operation.root));
+    std::string_view role = operation.kind == OperationKind::kSend ? "to" : "root";
+    if (operation.kind == OperationKind::kReceive) role = "from";
+    details.push_back(fmt::format("{} {}", role, operation.root));
   }
   return fmt::format("{}{} of {} x {}", operation_name(operation.kind),
                      details.empty() ? "" : fmt::format("({})", join(details)), operation.count,
                      type_name(operation.type));
 }
 
-std::string describe(const Trace& trace, const Event& call) {
-  const std::string_view api = trace.api_name(call);
+std::string kernel_name(const Process& process, uint32_t kernel) {
+  return short_kernel_name(process.kernel(kernel).name);
+}
+
+std::string describe(const Process& process, const Work& work) {
+  return work.kernel != 0 ? kernel_name(process, work.kernel) : "a CUDA graph";
+}
+
+std::string describe(const Process& process, const Call& call) {
+  const std::string_view api = process.name_of(call);
   if (call.has_ordinals()) {
-    const auto& [ordinal, peer] = call.payload<wire::Ordinals>();
+    const auto& [ordinal, peer] = call.as<Call::Ordinals>();
     return ordinal == peer ? fmt::format("{}({})", api, ordinal) : fmt::format("{}({}, {})", api, ordinal, peer);
   }
   switch (call.kind) {
-    case Kind::kLaunch:
-      return fmt::format("launch of {}", kernel_name(trace, call.payload<wire::Launch>().kernel));
-    case Kind::kKernelQuery:
-      return fmt::format("{} of {}", api, kernel_name(trace, call.payload<wire::Launch>().kernel));
-    case Kind::kAllocate:
-    case Kind::kFree:
-      return fmt::format("{} of {}", api, byte_size(call.payload<wire::Block>().size));
-    case Kind::kCopy:
-    case Kind::kFill:
-      return fmt::format("{} of {}", api, byte_size(call.payload<wire::Copy>().size));
-    case Kind::kCollective: {
-      const auto& collective = call.payload<wire::Collective>();
-      return describe(Operation{.count = collective.count,
-                                .root = collective.root,
-                                .kind = collective.operation,
-                                .type = collective.type,
-                                .reduction = collective.reduction});
-    }
+    case CallKind::kLaunch:
+      return fmt::format("launch of {}", kernel_name(process, call.as<Call::Launch>().kernel));
+    case CallKind::kKernelQuery:
+      return fmt::format("{} of {}", api, kernel_name(process, call.as<Call::Launch>().kernel));
+    case CallKind::kAllocate:
+    case CallKind::kFree:
+      return fmt::format("{} of {}", api, byte_size(call.as<Call::Block>().size));
+    case CallKind::kCopy:
+    case CallKind::kFill:
+      return fmt::format("{} of {}", api, byte_size(call.as<Call::Copy>().size));
+    case CallKind::kCollective:
+      return describe(call.as<Call::OnCommunicator>().operation);
     default:
       return std::string(api);
   }
 }
 
-std::string describe(const wire::Value& value) {
-  std::vector<std::string> numbers;
-  for (size_t i = 0; i < std::min<size_t>(value.length, wire::kMaxDimensions); ++i)
-    numbers.push_back(fmt::format("{}", value.numbers[i]));
-  if (value.length > wire::kMaxDimensions) numbers.emplace_back("...");
-  if (value.kind == wire::ValueKind::kInteger) return join(numbers);
-  return fmt::format("[{}]{}{}", join(numbers), value.kind == wire::ValueKind::kTensor ? " " : "",
-                     field_text(value.dtype));
+std::string outcome_of(const Process& process, const Call& call) {
+  return fmt::format("{} returned {}", describe(process, call), result_name(call));
 }
 
-std::string describe(const Failure& failure) {
-  if (failure.head.kind == wire::FailureKind::kAbort) return "abort() was called";
-  std::string type = failure.type;
-  if (failure.head.kind == wire::FailureKind::kThrown) type = demangle("_Z" + type);
-  return failure.message.empty() ? type : fmt::format("{}: {}", type, first_line(failure.message, 300));
+std::string describe(const Value& value) {
+  std::vector<std::string> numbers;
+  numbers.reserve(value.numbers.size() + 1);
+  for (const int64_t number : value.numbers) numbers.push_back(fmt::format("{}", number));
+  if (value.length > value.numbers.size()) numbers.emplace_back("...");
+  if (value.kind == Value::Kind::kInteger) return join(numbers);
+  return fmt::format("[{}]{}{}", join(numbers), value.kind == Value::Kind::kTensor ? " " : "", value.dtype);
+}
+
+std::string describe(const Exception& exception) {
+  if (exception.how == Raised::kAbort) return "abort() was called";
+  const std::string type = exception.how == Raised::kThrown ? demangle("_Z" + exception.type) : exception.type;
+  return exception.message.empty() ? type : fmt::format("{}: {}", type, first_line(exception.message, 300));
 }
 
 }  // namespace gputrace

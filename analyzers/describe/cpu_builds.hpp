@@ -1,7 +1,7 @@
 // Frameworks that were installed without CUDA support.
 #pragma once
 
-#include "analyzers/finding.hpp"
+#include "analyzers/model/finding.hpp"
 
 namespace gputrace {
 

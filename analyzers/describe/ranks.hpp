@@ -1,31 +1,35 @@
-// Communicators and waits as a report words them.
+// Processes, communicators and places as a report words them.
 #pragma once
 
-#include "analyzers/rule.hpp"
+#include "analyzers/describe/calls.hpp"
+#include "analyzers/model/job.hpp"
 
 namespace gputrace {
 
-using Members = std::vector<const Member*>;
-
-Processes processes_of(const Members& members);
-// "ranks 0, 2-3"; or "cuda:0-1" if one process holds them all.
+// "rank 1", "rank 1 of world 2", or "process 41" if it has no rank.
+std::string name_of(const Process& process);
+// "ranks 0, 2-3"
+std::string names_of(const Processes& processes);
+// The same; or "cuda:0-1" if one process holds them all.
 std::string names_of(const Members& members);
+// In order, each once.
+std::vector<int> ranks_of(const Processes& processes);
+Processes processes_of(const Members& members);
+// By world and rank, each once.
+Processes in_rank_order(Processes processes);
+
+// "was killed by SIGKILL"
+std::string ending_of(const Process& process);
+
+// "train.py:33", relative to the process's working folder.
+std::string short_location(const Process& process, const Frame& frame);
+// The same for the user's own frame at a site, or "an unknown place".
+std::string where(Locator& locator, const Process& process, Site site);
+
 // "the 4-rank communicator created at train.py:13"
-std::string communicator_name(const Diagnosis& diagnosis, const Communicator& communicator);
+std::string communicator_name(Locator& locator, const Communicator& communicator);
 // The first three cells of a row: ranks, hosts and GPUs.
 std::vector<std::string> rank_cells(const Members& members);
-
-// "ranks 0, 2 wait at train.py:33 for all_reduce(sum) of 10 x float32 (collective 13 on ...)"
-std::string describe(const Diagnosis& diagnosis, const Wait& wait);
-Processes waiters_of(const Wait& wait);
-
-// The process's latest call that has a place in its own code.
-const Event* last_call(const Process& process);
-
-// Everything that waits, directly or through other waits, for these processes. Marks the waiters as accounted for.
-std::vector<const Wait*> claim_waits_on(Diagnosis& diagnosis, const Processes& causes);
-void add_waits(const Diagnosis& diagnosis, const std::vector<const Wait*>& waits, Finding& finding);
-
 // The NCCL variables that bear on the transport.
 std::vector<std::string> transport_settings(const Process& process);
 

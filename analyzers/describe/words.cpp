@@ -23,20 +23,6 @@ bool uses_name(std::string_view line, std::string_view name) {
   return false;
 }
 
-bool is_installed(std::string_view path) {
-  if (path.starts_with('<'))
-    return !path.starts_with("<ipython-input-") && path != "<stdin>" && !path.starts_with("<python-input-");
-  for (const std::string_view prefix :
-       {"/usr/lib", "/usr/include/", "/lib/", "/lib64/", "/usr/local/cuda", "/usr/local/lib/", "/usr/local/include/"}) {
-    if (path.starts_with(prefix)) return true;
-  }
-  for (const std::string_view part : {"/site-packages/", "/dist-packages/", "/lib/python3", "/lib64/python3",
-                                      "/torchinductor_", "/.triton/", "tmpxft_", ".cudafe1."}) {
-    if (contains(path, part)) return true;
-  }
-  return false;
-}
-
 std::string join(const std::vector<std::string>& parts, std::string_view separator, size_t most) {
   std::string text;
   for (size_t i = 0; i < std::min(parts.size(), most); ++i)

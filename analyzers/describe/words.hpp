@@ -15,8 +15,6 @@ namespace gputrace {
 bool mentions(std::string_view text, std::initializer_list<std::string_view> words);
 // Whether a source line uses this identifier.
 bool uses_name(std::string_view line, std::string_view name);
-// The standard library, installed packages, system headers and generated code.
-bool is_installed(std::string_view path);
 
 std::string join(const std::vector<std::string>& parts, std::string_view separator = ", ", size_t most = 16);
 // "0, 2-3". A long list ends in a count.

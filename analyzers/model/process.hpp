@@ -1,133 +1,178 @@
-// One process of the job: what it saw, what it did with NCCL, and how it ended.
+// One process of a job: what it saw, what it did, and how it ended.
 #pragma once
 
 #include <map>
+#include <optional>
 
-#include "tracer/reader/frames.hpp"
+#include "analyzers/model/devices.hpp"
+#include "analyzers/model/failures.hpp"
+#include "analyzers/model/stacks.hpp"
+#include "analyzers/model/waits.hpp"
 
 namespace gputrace {
 
-using wire::Kind;
-
-inline constexpr int64_t kSecond = 1'000'000'000;
-
-enum class Severity { kError, kWarning, kNote };
-enum class Progress : uint8_t { kCalled, kEnqueued, kFinished };
-
-// A collective, send or receive. Small, because a large job has millions.
-struct Operation {
-  uint64_t sequence;
-  uint64_t count;
-  int64_t called_ns;
-  wire::Site site;
-  uint32_t digest;  // Its low half.
-  int32_t root;
-  wire::Operation kind;
-  uint8_t type;
-  uint8_t reduction;
-  Progress progress;
-  uint32_t unfinished;  // Index into Process::unfinished, plus one; zero if it is not there.
+// What its launcher told it. Helpers inherit all of this, so it is a claim and no more.
+struct Declared {
+  int rank = -1;  // This and the next two are -1 if unknown.
+  int local_rank = -1;
+  int world_size = -1;
+  uint64_t rendezvous = 0;  // Equal where the address and port are; zero if unknown.
+  std::string run;
 };
 
-struct Process;
-struct Communicator;
-
-// A process's part in a communicator.
-struct Member {
-  wire::Communicator record;
-  wire::Id id;
-  std::vector<Operation> collectives;  // By sequence. The oldest may have been overwritten.
-  std::map<std::pair<wire::Operation, int>, std::vector<Operation>> transfers;  // By direction and peer.
-  int64_t created_ns = 0;                                                       // When the creating call returned.
-  bool stuck_creating = false;                                                  // That call never returned.
-  const Process* process = nullptr;
-  const Communicator* communicator = nullptr;
-
-  const Operation* collective(uint64_t sequence) const;
+// Something that the evidence of one process cannot show.
+struct BlindSpot {
+  std::string kind;  // Of the report's gap.
+  std::string message;
+  bool is_decisive = false;  // It could hide a failure, so that no verdict is clean.
 };
 
-// An operation that was not seen to finish.
-struct Unfinished {
-  size_t member;
-  Operation operation;
-  bool awaited;      // The process found it not ready, or waits for it.
-  bool blocks_host;  // A thread is inside a call that needs it.
-  wire::Site waiting_site;
-  std::vector<size_t> behind;  // Unfinished operations that its stream must get through first.
-  wire::Id kernel_ahead;       // The last unfinished kernel that it must wait for, or zero.
-  wire::Site kernel_site;
+// Where the evidence came from, and how far it reaches.
+struct Provenance {
+  std::string path;
+  uint64_t token = 0;             // Tells the importer's input for this process from others with its pid.
+  int64_t read_ns = 0;            // When the evidence was taken.
+  bool read_on_own_host = false;  // So `read_ns` is by the process's own clock.
+  bool is_original = false;       // It is being read where it was made, and is no pack.
+
+  bool shows_calls = true;           // Otherwise a look from outside is all there is.
+  bool shows_history = true;         // From the process's start. Otherwise a missing call means nothing.
+  bool shows_all_operations = true;  // Otherwise the older ones are missing, though counted.
+  bool counts_operations = true;     // Otherwise even the counts are too low.
+  bool shows_all_members = true;     // Otherwise long-closed communicators are missing.
+  int64_t all_calls_since_ns = 0;
+  int64_t all_exceptions_since_ns = 0;
+  std::vector<BlindSpot> blind_spots;
 };
 
-// How long before a wrapper's exception another thread's counts as part of the same failure.
-inline constexpr int64_t kSiblingWindowNs = 10'000'000'000;
+// A function that a library imports and that no library defines.
+struct MissingImport {
+  std::string symbol;
+  std::string importer;
+  Site site;
+  bool was_called = false;
+};
 
-// One occasion on which the process failed, with all the records that belong to it.
-struct Incident {
-  Severity severity = Severity::kError;
-  const Failure* exception = nullptr;  // Where it began, inside any wrappers.
-  const Failure* wrapper = nullptr;    // The exception that passed it on, if another did.
-  std::vector<const Failure*> causes;
-  std::vector<const Failure*> siblings;  // Other threads that failed along with it.
-  const Failure* thrown = nullptr;       // The C++ exception behind it, or the abort.
-  const Event* call = nullptr;           // The CUDA or NCCL call behind it.
-  const Event* noticed_at = nullptr;     // Where a left-over or sticky error came to light.
-  bool call_is_certain = true;
-  bool second_hand = false;  // It only passes on another's failure, or is a helper's that nobody minded.
-  bool relayed = false;      // Its parent failed because of it.
-  int64_t time_ns = 0;
+// What a process did to a child, or saw happen to it.
+struct ChildEvent {
+  enum class Kind {
+    kSignalled,
+    kDiedOfSignal,
+    kPassedSignalOn,  // The signal came from outside the job.
+    kEndedForHang,    // By a timeout of `gputrace run`, as is the next.
+    kEndedForStall,
+  };
 
-  wire::Site site() const;
-  std::string_view message() const;
-  bool call_returned(int32_t cuda_result) const {
-    return call != nullptr && !call->is_nccl() && call->result == cuda_result;
-  }
+  Kind kind;
+  int pid;  // The process's own, if it signalled itself.
+  int signal;
+  int64_t time_ns;
 };
 
 enum class State { kRunning, kExited, kKilled, kUnknown };
 
-struct Process {
-  // Derives what needs all of the trace's events, then keeps only as many as asked.
-  Process(Trace trace, size_t most_calls, size_t most_operations);
+// How a process ended, or that it has not.
+enum class Fate {
+  kRunning,
+  kUnknown,  // It is on another host, and has recorded no end.
+  kSucceeded,
+  kFailed,    // On its own account: a crash, a bad status, or a signal that reached it alone.
+  kGaveUp,    // After waiting for other ranks.
+  kLostPeer,  // After its connection to another rank broke.
+  kStoppedByLauncher,
+  kStoppedFromOutside,
+  kVanished,  // Killed, and nobody saw how or when.
+};
 
-  const wire::Identity& identity() const { return trace.header.identity; }
-  std::string_view host() const { return field_text(identity().host); }
-  const wire::Device* device(int ordinal) const;
+struct Process {
+  // All down to `sighting` is an importer's to fill, as far as its evidence goes.
+  std::string host;
+  uint64_t pid_space = 0;  // Equal where pids can be compared: on one boot of one host, in one container.
+  int pid = 0;
+  int parent_pid = 0;
+  uint64_t incarnation = 0;  // With the pid, the same across an exec.
+  int64_t started_ns = 0;
+  std::string program;  // The script, or else the executable.
+  std::string directory;
+  std::map<std::string, std::string, std::less<>> variables;
+  Declared declared;
+  Provenance provenance;
+  Stacks stacks;
+
+  State state = State::kUnknown;
+  std::optional<int> exit_code;
+  std::optional<int> signal;
+  int64_t last_seen_ns = 0;
+  std::optional<int64_t> ended_ns;
+  std::vector<ChildEvent> child_events;
+
+  bool called_gpu = false;
+  bool forked_after_start = false;
+  std::optional<CudaStart> started;
+  std::optional<CudaStart> failed_start;
+  std::vector<MaskChange> mask_changes;
+  std::vector<MissingImport> missing_imports;
+  std::vector<Device> devices;   // Visible, by ordinal.
+  std::vector<Device> physical;  // All that NVML lists, by nvidia-smi index.
+  uint64_t used_devices = 0;     // One bit for each ordinal.
+  std::map<uint32_t, Module> modules;
+  std::map<uint32_t, Kernel> kernels;
+  std::vector<Allocation> allocations;
+  std::vector<MemoryState> memory_states;
+
+  std::map<uint16_t, std::string> call_names;
+  std::vector<Call> calls;  // Oldest first: the newest ones, those that failed, and the first of each kind.
+  std::vector<Exception> exceptions;
+  uint64_t launch_count = 0;
+  uint64_t graph_launch_count = 0;
+  uint64_t collective_count = 0;
+  std::map<int, int64_t> progress_ns;  // By thread: its last call that was more than a question.
+
+  std::vector<Member> members;
+  std::vector<Batch> batches;
+  std::vector<Wait> waits;
+  std::optional<Sighting> sighting;
+
+  // Set when the job is assembled.
+  Meanings meanings;
+  const Process* parent = nullptr;
+  bool is_launcher = false;
+  std::optional<int> rank;
+  int world = 0;                // Which of the job's worlds the rank belongs to.
+  bool among_worlds = false;    // There are several.
+  int64_t clock_offset_ns = 0;  // Add it to compare with other hosts' times.
+  std::optional<int> signal_from_parent;
+  std::optional<int64_t> signalled_ns;  // When that came.
+  std::vector<Incident> incidents;      // Latest first.
+  Fate fate = Fate::kUnknown;
+  std::optional<int64_t> gave_up_ns;  // When it gave up waiting for other ranks.
+  bool was_replaced = false;          // It died, and the others went on without it.
+
+  // "node1:4242"
+  std::string id() const;
+  const Device* device(int ordinal) const;
   // How many GPUs CUDA showed it, which can be more than `devices` describes.
   int device_count() const;
   std::optional<std::string_view> variable(std::string_view name) const;
   // The first start that succeeded, or else the first that failed.
-  const wire::Initialisation* start() const { return started ? &*started : failed_start ? &*failed_start : nullptr; }
-  bool used(int ordinal) const {
-    return ordinal >= 0 && ordinal < wire::kMaxDevices && (used_devices >> ordinal & 1) != 0;
-  }
+  const CudaStart* start() const;
+  bool used(int ordinal) const { return ordinal >= 0 && ordinal < kMostDevices && (used_devices >> ordinal & 1) != 0; }
+  const Member* member(uint32_t id) const;
+  // These two give an empty one for an unknown id.
+  const Kernel& kernel(uint32_t id) const;
+  const Module& module_of(const Call& call) const;
+  std::string_view name_of(const Call& call) const;
+  int64_t last_progress_ns() const;
+  // The latest call that has a place in the program, and is not a watchdog's or NCCL's.
+  const Call* last_call() const;
+
   bool ended() const { return state == State::kExited || state == State::kKilled; }
   bool succeeded() const { return state == State::kExited && exit_code == 0; }
-  bool is_finished(const Event& launch) const;
-
-  Trace trace;
-  std::string id;
-  bool is_launcher = false;
-  std::optional<int> rank;
-  State state = State::kUnknown;
-  std::optional<int> exit_code;
-  std::optional<int> signal;
-  std::optional<int> signal_from_parent;
-  int64_t last_seen_ns = 0;
-  std::optional<int64_t> ended_ns;
-  const Process* parent = nullptr;
-
-  std::optional<wire::Initialisation> started;
-  std::optional<wire::Initialisation> failed_start;
-  std::vector<wire::Device> devices;   // Visible, by ordinal.
-  std::vector<wire::Device> physical;  // All that NVML lists, by nvidia-smi index.
-  uint64_t used_devices = 0;
-  uint64_t collective_count = 0;
-  bool lost_operations = false;
-
-  std::vector<Member> members;
-  std::vector<Unfinished> unfinished;
-  std::map<std::tuple<int, uint64_t, int>, uint64_t> finished_until;  // By stream, in ticks.
-  std::vector<Incident> incidents;                                    // Latest first.
+  // The failure of its own that it did not get past, whether or not it has ended yet.
+  const Incident* own_failure() const;
+  const Incident* incident_of(Incident::Kind kind) const;
 };
+
+using Processes = std::vector<const Process*>;
 
 }  // namespace gputrace

@@ -1,31 +1,16 @@
 #include <algorithm>
 
-#include "analyzers/describe/ranks.hpp"
-#include "analyzers/describe/suspects.hpp"
-#include "analyzers/rule.hpp"
-#include "tracer/format/agreement.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/absentees.hpp"
+#include "analyzers/rules/shared/suspects.hpp"
 
 namespace gputrace {
 namespace {
 
-uint64_t signature_of(const Operation& operation) {
-  return wire::signature(operation.kind, operation.count, operation.type, operation.reduction, operation.root);
-}
-
-// The digest of the member's first `sequence` collectives, if its trace still has that.
-std::optional<uint32_t> digest_at(const Member& member, uint64_t sequence) {
-  if (sequence > member.record.collectives) return std::nullopt;
-  if (const Operation* operation = member.collective(sequence)) return operation->digest;
-  for (size_t index = 0; index < wire::kCheckpoints; ++index) {
-    if (wire::checkpoint_sequence(index) == sequence) return static_cast<uint32_t>(member.record.checkpoints[index]);
-  }
-  return std::nullopt;
-}
-
 bool disagree_at(const Members& members, uint64_t sequence) {
   std::optional<uint32_t> first;
   for (const Member* member : members) {
-    const auto digest = digest_at(*member, sequence);
+    const auto digest = member->digest_at(sequence);
     if (digest && first && *digest != *first) return true;
     if (digest) first = digest;
   }
@@ -42,8 +27,8 @@ std::optional<Divergence> find_divergence(const Members& members) {
   std::set<uint64_t> probes;
   for (const Member* member : members) {
     if (!member->collectives.empty()) probes.insert(member->collectives.back().sequence);
-    for (size_t index = 0; member == members.front() && index < wire::kCheckpoints; ++index)
-      probes.insert(wire::checkpoint_sequence(index));
+    if (member != members.front()) continue;
+    for (const auto& [sequence, digest] : member->checkpoints) probes.insert(sequence);
   }
   const auto differing =
       std::find_if(probes.begin(), probes.end(), [&](uint64_t sequence) { return disagree_at(members, sequence); });
@@ -52,7 +37,7 @@ std::optional<Divergence> find_divergence(const Members& members) {
   while (found.sequence > 1 && disagree_at(members, found.sequence - 1)) --found.sequence;
   const auto known_to_all = [&](uint64_t sequence) {
     return std::all_of(members.begin(), members.end(), [&](const Member* member) {
-      return member->record.collectives < found.sequence || digest_at(*member, sequence);
+      return member->collective_count < found.sequence || member->digest_at(sequence);
     });
   };
   probes.insert(found.sequence - 1);
@@ -62,35 +47,49 @@ std::optional<Divergence> find_divergence(const Members& members) {
   return found;
 }
 
-// Largest first.
+// Largest first. Members for which `key` gives nothing are on no side.
 template <class Key>
 std::vector<Members> sides_by(const Members& members, Key key) {
-  std::map<uint64_t, Members> groups;
+  std::map<typename std::invoke_result_t<Key, const Member&>::value_type, Members> groups;
   for (const Member* member : members) {
-    if (const std::optional<uint64_t> value = key(*member)) groups[*value].push_back(member);
+    if (const auto value = key(*member)) groups[*value].push_back(member);
   }
   std::vector<Members> sides;
   sides.reserve(groups.size());
   for (auto& [value, group] : groups) sides.push_back(std::move(group));
-  std::sort(sides.begin(), sides.end(), [](const Members& a, const Members& b) {
-    return std::pair(b.size(), a.front()->record.rank) < std::pair(a.size(), b.front()->record.rank);
-  });
+  std::ranges::sort(sides, {}, [](const Members& side) { return std::pair(-std::ssize(side), side.front()->rank); });
   return sides;
 }
 
-// The minority is the culprit. Ranks that have not got this far could still turn a narrow majority.
-void blame_minority(const std::vector<Members>& sides, Finding& finding) {
-  if (sides[0].size() == sides[1].size())
-    return finding.evidence.emplace_back("the sides are equally large, so the trace cannot say which is wrong"), void();
-  for (size_t side = 1; side < sides.size(); ++side) {
-    for (const Member* member : sides[side]) finding.culprits.push_back({member->process, member->record.device});
+// Names the culprits, and puts a side that is not among them first and one that is second.
+void blame(std::vector<Members>& sides, uint64_t sequence, Finding& finding) {
+  const Communicator& communicator = *sides.front().front()->communicator;
+  size_t undecided = std::max<size_t>(communicator.size, communicator.members.size());
+  std::vector<Side> calls;
+  for (const Members& side : sides) {
+    undecided -= side.size();
+    calls.emplace_back();
+    for (const Member* member : side) calls.back().push_back({member->process, member, member->collective(sequence)});
   }
+  const Departure departure = find_departure(calls, undecided);
+  finding.evidence.push_back(describe(departure));
+  std::erase(finding.evidence, "");
+  if (departure.sides.empty()) return;
+  finding.confidence = proven_if(departure.is_certain);
+  std::set<const Member*> guilty;
+  for (const size_t side : departure.sides) {
+    guilty.insert(sides[side].front());
+    for (const Member* member : sides[side]) finding.culprits.push_back({member->process, member->device});
+  }
+  const auto first_guilty = std::stable_partition(sides.begin(), sides.end(),
+                                                  [&](const Members& side) { return !guilty.contains(side.front()); });
+  std::rotate(sides.begin() + 1, first_guilty, sides.end());
 }
 
 std::string_view difference(const Operation& odd, const Operation& usual) {
   if (odd.kind != usual.kind) return "operation";
   if (odd.root != usual.root) return "root";
-  if (odd.type != usual.type && (wire::reduces(odd.kind) || odd.count == usual.count)) return "type";
+  if (odd.type != usual.type && (reduces(odd.kind) || odd.count == usual.count)) return "type";
   return odd.count != usual.count ? "count" : "operator";
 }
 
@@ -105,14 +104,18 @@ std::string_view remedy(std::string_view field, bool same_line) {
 }
 
 // Otherwise the report names a call that is nowhere on the user's line.
-bool is_written_as_barrier(const Diagnosis& diagnosis, const Process& process, const Operation& operation) {
-  if (operation.kind != wire::Operation::kAllReduce || operation.count != 1) return false;
-  const std::optional<Frame> frame = diagnosis.locator.location(process, operation.site);
-  return frame && uses_name(diagnosis.locator.source_line(process, *frame), "barrier");
+bool is_written_as_barrier(const Analysis& analysis, const Process& process, const Operation& operation) {
+  if (operation.kind != OperationKind::kAllReduce || operation.count != 1) return false;
+  const std::optional<Frame> frame = analysis.locator.location(process, operation.site);
+  return frame && uses_name(analysis.locator.source_line(process, *frame), "barrier");
 }
 
-void describe_sides(const Diagnosis& diagnosis, const std::vector<Members>& sides, uint64_t sequence,
-                    Finding& finding) {
+bool are_on_one_line(const Analysis& analysis, const Member& one, const Member& other, uint64_t sequence) {
+  return analysis.where(*one.process, one.collective(sequence)->site) ==
+         analysis.where(*other.process, other.collective(sequence)->site);
+}
+
+void describe_sides(const Analysis& analysis, const std::vector<Members>& sides, uint64_t sequence, Finding& finding) {
   const Member& usual_member = *sides[0].front();
   const Member& odd_member = *sides[1].front();
   const Operation& usual = *usual_member.collective(sequence);
@@ -121,11 +124,9 @@ void describe_sides(const Diagnosis& diagnosis, const std::vector<Members>& side
   finding.summary = fmt::format("{} {} {} where {} {} {}", names_of(sides[1]), verb(sides[1]), describe(odd),
                                 names_of(sides[0]), verb(sides[0]), describe(usual));
   finding.place = {odd_member.process, odd.site};
-  const bool same_line =
-      diagnosis.where(*odd_member.process, odd.site) == diagnosis.where(*usual_member.process, usual.site);
-  finding.fix = remedy(difference(odd, usual), same_line);
-  if (is_written_as_barrier(diagnosis, *odd_member.process, odd) ||
-      is_written_as_barrier(diagnosis, *usual_member.process, usual))
+  finding.fix = remedy(difference(odd, usual), are_on_one_line(analysis, odd_member, usual_member, sequence));
+  if (is_written_as_barrier(analysis, *odd_member.process, odd) ||
+      is_written_as_barrier(analysis, *usual_member.process, usual))
     finding.evidence.emplace_back("a barrier reaches NCCL as an all_reduce of one value");
   finding.table = {{"rank", "host", "GPU", "call", "at"}};
   constexpr std::string_view kStates[] = {"called", "enqueued", "finished"};
@@ -133,14 +134,14 @@ void describe_sides(const Diagnosis& diagnosis, const std::vector<Members>& side
   for (size_t i = 1; i <= sides.size(); ++i) {
     const Members& side = sides[i % sides.size()];
     const Operation& operation = *side.front()->collective(sequence);
-    const std::string place = diagnosis.where(*side.front()->process, operation.site);
+    const std::string place = analysis.where(*side.front()->process, operation.site);
     listed.push_back(
         {{"ranks", ranks_of(processes_of(side))},
          {"operation", operation_name(operation.kind)},
          {"count", operation.count},
          {"type", type_name(operation.type)},
-         {"operator", wire::reduces(operation.kind) ? Fact::Value(std::string(reduction_name(operation.reduction)))
-                                                    : Fact::Value()},
+         {"operator",
+          reduces(operation.kind) ? Fact::Value(std::string(reduction_name(operation.reduction))) : Fact::Value()},
          {"root", operation.root >= 0 ? Fact::Value(int64_t{operation.root}) : Fact::Value()},
          {"location", place},
          {"state", kStates[static_cast<int>(operation.progress)]}});
@@ -153,100 +154,110 @@ void describe_sides(const Diagnosis& diagnosis, const std::vector<Members>& side
   finding.data.emplace_back("field", difference(odd, usual));
   finding.data.emplace_back("sides", listed);
   for (const Member* member : {&odd_member, &usual_member}) {
-    const Operation* previous = member->collective(sequence - 1);
-    const std::string caught = caught_before(diagnosis, *member->process, previous != nullptr ? previous->called_ns : 0,
-                                             member->collective(sequence)->called_ns);
-    if (!caught.empty()) finding.evidence.push_back(caught);
+    if (const Caught caught = caught_before(*member->process, *member->collective(sequence)))
+      finding.evidence.push_back(describe(analysis, *member->process, caught));
   }
 }
 
-std::optional<Finding> check_arguments(const Diagnosis& diagnosis, const Communicator& communicator, int64_t& time_ns) {
+struct Mismatch {
+  Finding finding;
+  int64_t time_ns = 0;
+  bool is_on_one_line = false;  // So neither side is in a handler.
+};
+
+std::optional<Mismatch> check_arguments(const Analysis& analysis, const Communicator& communicator) {
   const auto divergence = find_divergence(communicator.members);
   if (!divergence) return std::nullopt;
   const uint64_t sequence = divergence->sequence;
-  Finding finding{.data = {{"sequence", sequence}}};
+  Mismatch mismatch{{.data = {{"sequence", sequence}}}};
+  Finding& finding = mismatch.finding;
   std::vector<Members> sides = sides_by(communicator.members, [&](const Member& member) {
     const Operation* operation = member.collective(sequence);
-    return operation != nullptr ? std::optional(signature_of(*operation)) : std::nullopt;
+    return operation != nullptr ? std::optional(operation->signature()) : std::nullopt;
   });
   if (sides.size() > 1) {
     finding.evidence = {
-        fmt::format("collective {} on {}{}", sequence, communicator_name(diagnosis, communicator),
+        fmt::format("collective {} on {}{}", sequence, communicator_name(analysis.locator, communicator),
                     sequence > 1 && divergence->agreed + 1 == sequence ? "; all earlier ones agree" : "")};
-    describe_sides(diagnosis, sides, sequence, finding);
-    time_ns = sides[1].front()->collective(sequence)->called_ns;
+    blame(sides, sequence, finding);
+    describe_sides(analysis, sides, sequence, finding);
+    const Member& odd = *sides[1].front();
+    mismatch.time_ns = job_time(*odd.process, odd.collective(sequence)->called_ns);
+    mismatch.is_on_one_line = are_on_one_line(analysis, odd, *sides[0].front(), sequence) &&
+                              odd.collective(sequence)->kind == sides[0].front()->collective(sequence)->kind;
   } else {
-    sides = sides_by(communicator.members,
-                     [&](const Member& member) { return std::optional<uint64_t>(digest_at(member, sequence)); });
+    sides = sides_by(communicator.members, [&](const Member& member) { return member.digest_at(sequence); });
     finding.summary = fmt::format("{} and {} made different calls somewhere in collectives {} to {}",
                                   names_of(sides[1]), names_of(sides[0]), divergence->agreed + 1, sequence);
     finding.evidence = {fmt::format("on {}; the calls have been overwritten, but their digests differ",
-                                    communicator_name(diagnosis, communicator))};
+                                    communicator_name(analysis.locator, communicator))};
     finding.fix =
         "run again with a larger GPUTRACE_BUFFER, or stop sooner, to see the call; then make all ranks agree on it";
-    finding.place = {sides[1].front()->process, sides[1].front()->record.site};
+    finding.place = {sides[1].front()->process, sides[1].front()->site};
+    blame(sides, 0, finding);
   }
-  blame_minority(sides, finding);
-  return finding;
+  return mismatch;
 }
 
 // The job ended well, yet some ranks made calls that the others never did.
-std::optional<Finding> check_totals(const Diagnosis& diagnosis, const Communicator& communicator, int64_t& time_ns) {
+std::optional<Mismatch> check_totals(const Analysis& analysis, const Communicator& communicator) {
   const Members& members = communicator.members;
   const auto left_normally = [](const Member* member) {
-    return member->process->succeeded() && member->record.state != wire::CommunicatorState::kAborted &&
-           member->record.result == 0;
+    return member->process->succeeded() && member->state != MemberState::kAborted && member->error == 0;
   };
-  const std::vector<Members> sides =
-      sides_by(members, [](const Member& member) { return std::optional(member.record.collectives); });
+  std::vector<Members> sides =
+      sides_by(members, [](const Member& member) { return std::optional(member.collective_count); });
   if (sides.size() < 2 || !std::all_of(members.begin(), members.end(), left_normally)) return std::nullopt;
+  // Threads that are cut off by their process's early exit have not all come equally far.
+  if (std::ranges::count(departed_absentees(analysis), members.front()->process) != 0) return std::nullopt;
   const Member& odd = *sides[1].front();
   const Member& usual = *sides[0].front();
-  const Member& ahead = odd.record.collectives > usual.record.collectives ? odd : usual;
-  const uint64_t sequence = std::min(odd.record.collectives, usual.record.collectives) + 1;
+  const Member& ahead = odd.collective_count > usual.collective_count ? odd : usual;
+  const uint64_t sequence = std::min(odd.collective_count, usual.collective_count) + 1;
   Finding finding{
-      .summary =
-          fmt::format("{} made {} where {} made {}", names_of(sides[1]), counted(odd.record.collectives, "collective"),
-                      names_of(sides[0]), usual.record.collectives),
-      .evidence = {fmt::format("on {}; all ranks exited with status 0", communicator_name(diagnosis, communicator))},
+      .summary = fmt::format("{} made {} where {} made {}", names_of(sides[1]),
+                             counted(odd.collective_count, "collective"), names_of(sides[0]), usual.collective_count),
+      .evidence = {fmt::format("on {}; all ranks exited with status 0",
+                               communicator_name(analysis.locator, communicator))},
       .fix = std::string(remedy("operation", false)),
       .data = {{"sequence", sequence}, {"field", "order"}}};
+  int64_t time_ns = 0;
   if (const Operation* extra = ahead.collective(sequence)) {
     finding.evidence.push_back(
         fmt::format("the first unmatched one is {} on {}", describe(*extra), name_of(*ahead.process)));
     finding.place = {ahead.process, extra->site};
-    time_ns = extra->called_ns;
+    time_ns = job_time(*ahead.process, extra->called_ns);
   }
-  blame_minority(sides, finding);
-  return finding;
+  blame(sides, 0, finding);
+  return Mismatch{std::move(finding), time_ns};
 }
 
-void check(Diagnosis& diagnosis) {
-  std::multimap<int64_t, std::pair<const Communicator*, Finding>> by_time;
-  for (const Communicator& communicator : diagnosis.job.communicators) {
-    if (communicator.members.size() < 2) continue;
+// What ranks call after one of them has failed, in their handlers and on their way out, follows from that failure.
+bool follows_a_failure(const Communicator& communicator, int64_t time_ns) {
+  return std::ranges::any_of(communicator.members, [&](const Member* member) {
+    const Process& process = *member->process;
+    const bool is_dated =
+        process.ended_ns || (process.own_failure() != nullptr && !process.own_failure()->is_only_an_ending());
+    const bool gave_up = process.gave_up_ns && job_time(process, *process.gave_up_ns) < time_ns;
+    return gave_up || (process.own_failure() != nullptr && is_dated && failed_by(process) < time_ns);
+  });
+}
+
+Findings check(const Analysis& analysis) {
+  std::multimap<int64_t, Finding> by_time;
+  for (const Communicator& communicator : analysis.job.communicators) {
     // A rank whose collectives were not all counted would only seem to differ.
-    const auto miscounts = [](const Member* member) {
-      return member->process->trace.header.dropped[wire::kDropCaptured] != 0;
-    };
-    if (std::any_of(communicator.members.begin(), communicator.members.end(), miscounts)) continue;
-    int64_t time_ns = 0;
-    std::optional<Finding> finding = check_arguments(diagnosis, communicator, time_ns);
-    if (!finding) finding = check_totals(diagnosis, communicator, time_ns);
-    if (finding) by_time.emplace(time_ns, std::pair(&communicator, std::move(*finding)));
+    const auto counts_all = [](const Member* member) { return member->process->provenance.counts_operations; };
+    if (communicator.members.size() < 2 || !std::ranges::all_of(communicator.members, counts_all)) continue;
+    std::optional<Mismatch> mismatch = check_arguments(analysis, communicator);
+    if (!mismatch) mismatch = check_totals(analysis, communicator);
+    if (!mismatch || (!mismatch->is_on_one_line && follows_a_failure(communicator, mismatch->time_ns))) continue;
+    mismatch->finding.explains.standstills = processes_of(communicator.members);
+    by_time.emplace(mismatch->time_ns, std::move(mismatch->finding));
   }
-  // A rank that is out of step is so on all its communicators; the first tells the story.
-  std::set<const Process*> involved;
-  for (auto& [time_ns, entry] : by_time) {
-    auto& [communicator, finding] = entry;
-    const Processes members = processes_of(communicator->members);
-    const bool follows =
-        std::any_of(members.begin(), members.end(), [&](const Process* process) { return involved.contains(process); });
-    involved.insert(members.begin(), members.end());
-    for (const Process* process : members) diagnosis.account_for(*process);
-    claim_waits_on(diagnosis, members);
-    if (!follows) diagnosis.report(std::move(finding));
-  }
+  Findings found;
+  for (auto& [time_ns, finding] : by_time) found.push_back(std::move(finding));
+  return found;
 }
 
 }  // namespace
@@ -255,14 +266,19 @@ extern const Rule kCollectiveMismatch{
     .name = "collective-mismatch",
     .meaning =
         "Ranks disagree on a collective: its operation, count, type, operator, root, or place in the order. NCCL does "
-        "not check this, so the job hangs or computes nonsense. The finding gives the first difference; the minority "
-        "is the culprit, and a tie accuses nobody. Operations that only move data need equal bytes, not equal types.",
+        "not check this, so the job hangs or computes nonsense. The finding gives the first difference; the culprit "
+        "is the side that caught an error just before, or else the minority, or in a tie the side that broke the "
+        "pattern "
+        "of its own earlier steps. Without any of these, nobody is accused. Operations that only move data need equal "
+        "bytes, not equal types.",
     .example = R"(if rank == 0:
     dist.barrier()  # the other ranks are already in the next all_reduce)",
     .fix = "Make all ranks call the same collectives, in the same order, with the same sizes.",
     .data =
         "sequence, field (operation, count, type, operator, root or order), sides: ranks, operation, count, type, "
         "operator, root, location, state (called, enqueued or finished)",
+    .depth = Depth::kDisagreement,
+    .means_hang = true,
     .check = check};
 
 }  // namespace gputrace

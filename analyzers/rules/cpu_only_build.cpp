@@ -1,31 +1,32 @@
 #include "analyzers/describe/cpu_builds.hpp"
-#include "analyzers/describe/words.hpp"
-#include "analyzers/rule.hpp"
-#include "tracer/format/cuda_refusals.hpp"
+#include "analyzers/knowledge/installed_code.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 namespace {
 
 // The framework's own folder, from the frames that raised the exception.
-std::string folder_of(Diagnosis& diagnosis, const OpenIncident& open, std::string_view marker) {
-  for (const Frame& frame : diagnosis.locator.stack(open.process, open.incident.site(), true)) {
+std::string folder_of(const Analysis& analysis, const Failing& failing, std::string_view marker) {
+  for (const Frame& frame : analysis.locator.stack(failing.process, failing.incident.site(), true)) {
     if (const size_t at = frame.file.rfind(marker); at != std::string::npos && is_installed(frame.file))
       return frame.file.substr(0, at + marker.size() - 1);
   }
   return "";
 }
 
-void check(Diagnosis& diagnosis) {
-  for (const OpenIncident& open : diagnosis.open_incidents()) {
-    const std::string_view message = open.incident.message();
-    if (!refuses_cuda(message)) continue;
-    const bool is_pytorch = is_pytorch_without_cuda(message);
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const Failing& failing : analysis.own_incidents()) {
+    const std::string_view message = failing.incident.message();
+    const bool is_pytorch = failing.incident.means(Meaning::kPyTorchWithoutCuda);
+    if (!is_pytorch && !failing.incident.means(Meaning::kJaxWithoutCuda)) continue;
     Finding finding = cpu_only_finding({is_pytorch ? Framework::kPyTorch : Framework::kJax,
-                                        folder_of(diagnosis, open, is_pytorch ? "/torch/" : "/jax/")});
+                                        folder_of(analysis, failing, is_pytorch ? "/torch/" : "/jax/")});
     finding.confidence = proven_if(is_pytorch);
     finding.evidence.push_back(fmt::format("the job asked for a GPU, and got: {}", first_line(message)));
-    diagnosis.report(open, finding);
+    found.push_back(about(failing, finding));
   }
+  return found;
 }
 
 }  // namespace
@@ -40,6 +41,7 @@ extern const Rule kCpuOnlyBuild{
     .example = "torch 2.10.0+cpu: torch.cuda.is_available() is False, and .cuda() raises an AssertionError.",
     .fix = "Install the framework's CUDA build, and confirm it with `gputrace check`.",
     .data = "framework, folder",
+    .depth = Depth::kSetUp,
     .check = check};
 
 }  // namespace gputrace

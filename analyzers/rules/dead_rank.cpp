@@ -1,163 +1,153 @@
 #include <algorithm>
 #include <csignal>
 
-#include "analyzers/describe/ranks.hpp"
-#include "analyzers/model/incidents.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/blame/incident_kinds.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/absentees.hpp"
 
 namespace gputrace {
 namespace {
 
-// Ranks that died on their own account while the job went on. Lacking a clean exit is not enough: launchers and
-// schedulers end the survivors too.
-Processes find_dead(const Diagnosis& diagnosis, Processes& survivors) {
-  std::set<const Process*> awaited;
-  for (const Wait& wait : diagnosis.waits) {
-    if (!diagnosis.accounted_for.contains(wait.waiters.front().member->process))
-      awaited.insert(wait.absent.begin(), wait.absent.end());
-  }
-  Processes dead, doubtful;
-  for (const auto& process : diagnosis.job.processes) {
-    if (!process->rank) continue;
-    // A transport error is the network's fault, not the rank's.
-    const Event* call = process->incidents.empty() ? nullptr : process->incidents.front().call;
-    const bool lost_network = call != nullptr && call->is_nccl() && call->result == nccl_result::kSystemError;
-    if (!ended_by_itself(*process) || lost_network)
-      survivors.push_back(process.get());
-    else if (process->signal || process->exit_code.value_or(0) != 0 ||
-             (process->exit_code && awaited.contains(process.get())))
-      dead.push_back(process.get());
-    else if (!process->exit_code)
-      doubtful.push_back(process.get());
-  }
-  // A scheduler or a terminal asks all ranks to stop, and some are quicker than their launcher.
-  const auto was_asked = [](const Process* process) {
-    const int signal = process->signal.value_or(0);
-    return signal == SIGTERM || signal == SIGINT || signal == SIGHUP;
+bool has_peers(const Job& job, const Process& process) {
+  const auto is_shared = [&](const Member& member) {
+    const Members& members = member.communicator->members;
+    return !member.communicator->complete() || members.front()->process != members.back()->process;
   };
-  const auto asked = std::count_if(dead.begin(), dead.end(), was_asked);
-  if (asked > 1 && std::none_of(survivors.begin(), survivors.end(), [](const Process* process) {
-        return process->state == State::kRunning || is_victim_of_wait(*process);
-      })) {
-    std::copy_if(dead.begin(), dead.end(), std::back_inserter(survivors), was_asked);
-    std::erase_if(dead, was_asked);
-  }
-  // Killed, but nobody saw how. It died first if others outlived it, and it was not the one who waited for them.
-  const bool outlived = std::any_of(survivors.begin(), survivors.end(),
-                                    [](const Process* process) { return process->state != State::kUnknown; });
-  const bool cause_is_known = !dead.empty();
-  for (const Process* process : doubtful) {
-    const bool was_waiting = std::any_of(process->unfinished.begin(), process->unfinished.end(),
-                                         [](const Unfinished& operation) { return operation.awaited; });
-    const bool others_ended_by_launcher = std::any_of(
-        survivors.begin(), survivors.end(), [](const Process* other) { return other->signal_from_parent.has_value(); });
-    if (outlived && !cause_is_known &&
-        (awaited.contains(process) || (doubtful.size() == 1 && (!was_waiting || !others_ended_by_launcher))))
-      dead.push_back(process);
-    else
-      survivors.push_back(process);
-  }
-  return dead;
+  return process.rank ? job.rank_count() > 1 : std::ranges::any_of(process.members, is_shared);
 }
 
-void describe_death(Diagnosis& diagnosis, const Process& process, Finding& finding) {
-  const Incident* incident = diagnosis.open_incident(process);
-  const Event* last = last_call(process);
-  const Failure* failure = incident == nullptr              ? nullptr
-                           : incident->exception != nullptr ? incident->exception
-                                                            : incident->thrown;
-  finding.place = {&process, incident != nullptr && (failure != nullptr || incident->call != nullptr) ? incident->site()
-                             : last != nullptr                                                        ? last->site
-                                                                                                      : wire::Site{}};
-  finding.category = Category::kCode;
-  finding.fix = "fix that rank's own failure; the others' errors only follow from it";
-  if (failure != nullptr) {
-    finding.summary += fmt::format(" after {}", describe(*failure));
-  } else if (incident != nullptr && incident->call != nullptr) {
-    finding.summary +=
-        fmt::format(" after {} returned {}", describe(process.trace, *incident->call), result_name(*incident->call));
+// A transport error is the network's fault, not the rank's.
+bool has_failed(const Process& process) {
+  const Incident* failure = process.own_failure();
+  return failure != nullptr && !failure->nccl_returned(nccl_result::kSystemError);
+}
+
+// What tells one cause from another. Ranks that raised the same exception may still end in different ways.
+std::string manner_of(const Process& process) {
+  const Incident* incident = own_incident(process);
+  return incident != nullptr && incident->exception != nullptr ? incident->exception->type : ending_of(process);
+}
+
+int64_t time_of_death(const Process* process) {
+  const Incident* incident = own_incident(*process);
+  return job_time(*process, incident != nullptr ? incident->time_ns : process->last_seen_ns);
+}
+
+Finding describe_death(const Analysis& analysis, const Process& process) {
+  const Incident* incident = own_incident(process);
+  const Call* last = process.last_call();
+  Finding finding{.confidence = proven_if(process.signal || process.exit_code),
+                  .summary = fmt::format("{} on {} {}", name_of(process), process.host, ending_of(process)),
+                  .fix = "fix that rank's own failure; the others' errors only follow from it",
+                  .data = {{"signal", process.signal}, {"exit_code", process.exit_code}},
+                  .place = {&process, last != nullptr ? last->site : Site{}}};
+  if (incident != nullptr && !incident->is_only_an_ending()) {
+    finding.place.site = incident->site();
+    finding.summary += fmt::format(" after {}", incident->failure() != nullptr ? describe(*incident->failure())
+                                                                               : outcome_of(process, *incident->call));
   } else if (last != nullptr) {
-    finding.evidence.push_back(fmt::format("its last call was {} at {}", describe(process.trace, *last),
-                                           diagnosis.where(process, last->site)));
+    finding.evidence.push_back(
+        fmt::format("its last call was {} at {}", describe(process, *last), analysis.where(process, last->site)));
   }
-  if (!process.trace.has(wire::kUsedGpu)) finding.evidence.emplace_back("it had not yet called CUDA");
-  if (process.succeeded()) {
-    finding.summary += " while the others still needed it";
+  if (!process.called_gpu) finding.evidence.emplace_back("it had not yet called CUDA");
+  if (process.succeeded()) finding.summary += " while the others still needed it";
+  if (process.succeeded() && incident == nullptr) {
     finding.fix =
         "make every rank run the same number of steps: give them equally many batches, or use "
         "DistributedDataParallel's join()";
-  } else if (process.signal.value_or(SIGKILL) == SIGKILL && !process.exit_code) {
+  } else if (was_asked_to_stop(process) && (incident == nullptr || incident->is_only_an_ending())) {
     finding.category = Category::kUnknown;
-    finding.fix = fmt::format(
-        "run `dmesg -T | grep -i 'killed process'` on {}: if the process is listed, RAM ran out, so ask for more or "
-        "use fewer data loader workers; if not, look for a limit in the scheduler's log",
-        process.host());
+    finding.fix = "find out who asked that rank alone to stop: a user, a scheduler, or the job's own code";
+  } else if (process.signal.value_or(SIGKILL) == SIGKILL && !process.exit_code &&
+             (incident == nullptr || incident->is_only_an_ending())) {
+    finding.category = Category::kUnknown;
+    finding.fix = advice_on_kill(process);
   }
+  return finding;
 }
 
-void check(Diagnosis& diagnosis) {
-  if (diagnosis.job.world_size < 2) return;
-  Processes survivors;
-  Processes dead = find_dead(diagnosis, survivors);
-  // All ranks failing alike is no one rank's death.
-  if (dead.empty() ||
-      (survivors.empty() && dead.size() > 1 && static_cast<int>(dead.size()) == diagnosis.job.world_size))
-    return;
-  std::erase_if(dead, [&](const Process* process) {
-    return diagnosis.accounted_for.contains(process) && diagnosis.open_incident(*process) == nullptr &&
-           process->signal != SIGKILL;
-  });
-  if (dead.empty()) return;
-  const auto time_of_death = [](const Process* process) {
-    return process->incidents.empty() ? process->last_seen_ns : process->incidents.front().time_ns;
-  };
-  std::stable_sort(dead.begin(), dead.end(),
-                   [&](const Process* a, const Process* b) { return time_of_death(a) < time_of_death(b); });
+// The first of the dead, with all that ended as it did.
+Finding death_of(const Analysis& analysis, Processes dead) {
+  const Process& first = **std::ranges::min_element(
+      dead, {}, [](const Process* process) { return std::pair(!process->ended(), time_of_death(process)); });
+  std::erase_if(dead,
+                [&](const Process* process) { return process == &first || manner_of(*process) != manner_of(first); });
+  Finding finding = describe_death(analysis, first);
+  if (!dead.empty()) finding.evidence.push_back(fmt::format("{} ended in the same way", names_of(dead)));
+  dead.insert(dead.begin(), &first);
+  for (const Process* process : dead) {
+    finding.culprits.push_back(as_culprit(*process));
+    if (const Incident* incident = own_incident(*process)) finding.explains.incidents.push_back(incident);
+  }
+  finding.explains.standstills = dead;
+  return finding;
+}
 
-  const std::vector<const Wait*> waits = claim_waits_on(diagnosis, dead);
-  Processes ended;
-  for (const Process* survivor : survivors) {
-    diagnosis.account_for(*survivor);
-    if (survivor->signal_from_parent || is_victim_of_wait(*survivor)) ended.push_back(survivor);
+Finding replacement_of(const Analysis& analysis, const Processes& replaced) {
+  Finding finding = death_of(analysis, replaced);
+  finding.severity = Severity::kNote;
+  finding.summary += "; the others went on with a new communicator";
+  finding.explains.standstills.clear();
+  return finding;
+}
+
+// If most ranks have finished, it is the others that have run a step too many.
+void blame_stragglers(const Analysis& analysis, const Processes& departed, const Gathering& gathering,
+                      Finding& finding) {
+  const Processes waiting = processes_of(gathering.waiters);
+  const Gathering::Party& party = leading_party(gathering);
+  finding.summary = fmt::format("{} probably called {} once too often: {} had finished, and exited with status 0",
+                                names_of(waiting), subject_of(gathering), names_of(departed));
+  finding.evidence = {describe(analysis.locator, gathering)};
+  finding.fix += "; a call that needs all ranks must not be under `if rank == 0`";
+  finding.place = {party.process, party.site};
+  finding.culprits.clear();
+  std::ranges::transform(waiting, std::back_inserter(finding.culprits),
+                         [](const Process* one) { return as_culprit(*one); });
+  std::ranges::copy(waiting, std::back_inserter(finding.explains.standstills));
+}
+
+Finding departure_of(const Analysis& analysis, const Processes& departed) {
+  Finding finding = death_of(analysis, departed);
+  const bool is_certain = std::ranges::all_of(analysis.waits.absentees(), [&](const Absentee& absentee) {
+    return absentee.is_certain || std::ranges::count(departed, absentee.process) == 0;
+  });
+  const WaitGraph::Fallout fallout = analysis.waits.waiting_for(departed);
+  const bool are_the_majority = departed.size() > processes_of(fallout.waiters).size();
+  const bool all_succeeded = std::ranges::all_of(departed, &Process::succeeded);
+  // With as many on each side, those that wait may as well have made a call too many.
+  const bool are_outnumbered = departed.size() < processes_of(fallout.waiters).size();
+  if (!is_certain || !are_outnumbered || !all_succeeded) finding.confidence = Confidence::kProbable;
+  if (are_the_majority && all_succeeded && !fallout.gatherings.empty() && departed.size() > 1)
+    blame_stragglers(analysis, departed, *fallout.gatherings.front(), finding);
+  return finding;
+}
+
+bool fill_a_world(const Job& job, const Processes& failed) {
+  return failed.size() > 1 && failed.front()->rank && std::ssize(failed) == job.worlds[failed.front()->world].size &&
+         std::ranges::count(failed, failed.front()->world, &Process::world) == std::ssize(failed);
+}
+
+Findings check(const Analysis& analysis) {
+  Processes failed, replaced;
+  size_t ranks = 0;
+  for (const auto& process : analysis.job.processes) {
+    if (!has_peers(analysis.job, *process)) continue;
+    if (process->was_replaced) {
+      if (own_incident(*process) != nullptr) replaced.push_back(process.get());
+      continue;
+    }
+    ++ranks;
+    if (has_failed(*process)) failed.push_back(process.get());
   }
-  const std::string victims = ended.empty() ? ""
-                                            : fmt::format("{}, ended by the launcher or a timeout, {}", names_of(ended),
-                                                          ended.size() == 1 ? "is a victim" : "are victims");
-  for (const Process* process : dead) {
-    // Another rule knows why it died; that finding is the whole story.
-    Finding* cause = diagnosis.error_blaming(*process);
-    if (cause == nullptr) continue;
-    add_waits(diagnosis, waits, *cause);
-    if (!victims.empty()) cause->evidence.push_back(victims);
-    return;
-  }
-  const Process& first = *dead.front();
-  if (first.succeeded() && waits.empty()) return;
-  const auto failure_of = [](const Process& process) {
-    return process.incidents.empty() || process.incidents.front().exception == nullptr
-               ? ""
-               : process.incidents.front().exception->type;
-  };
-  Finding finding{.confidence = proven_if(first.signal || first.exit_code)};
-  Processes alike;
-  for (const Process* process : dead) {
-    if (ending_of(*process) == ending_of(first) && failure_of(*process) == failure_of(first)) alike.push_back(process);
-  }
-  finding.summary = fmt::format("{} on {} {}", name_of(first), first.host(), ending_of(first));
-  describe_death(diagnosis, first, finding);
-  if (alike.size() > 1)
-    finding.evidence.push_back(
-        fmt::format("{} ended in the same way", names_of(Processes(alike.begin() + 1, alike.end()))));
-  for (const Process* process : alike) {
-    finding.culprits.push_back(
-        {process, process->members.empty() ? wire::kNoDevice : process->members.front().record.device});
-    if (const Incident* incident = diagnosis.open_incident(*process)) diagnosis.claim(*incident);
-  }
-  const auto number = [](std::optional<int> value) { return value ? Fact::Value(int64_t{*value}) : Fact::Value(); };
-  finding.data = {{"signal", number(first.signal)}, {"exit_code", number(first.exit_code)}};
-  add_waits(diagnosis, waits, finding);
-  if (!victims.empty()) finding.evidence.push_back(victims);
-  diagnosis.report(finding);
+  Findings found;
+  if (!replaced.empty()) found.push_back(replacement_of(analysis, replaced));
+  // All ranks failing is no one rank's death, and one that has not ended yet is no death at all.
+  const bool all_failed = (failed.size() == ranks && ranks > 1) || fill_a_world(analysis.job, failed);
+  if (!all_failed && std::ranges::any_of(failed, &Process::ended)) found.push_back(death_of(analysis, failed));
+  if (const Processes departed = departed_absentees(analysis); !departed.empty() && failed.empty())
+    found.push_back(departure_of(analysis, departed));
+  return found;
 }
 
 }  // namespace
@@ -166,11 +156,15 @@ extern const Rule kDeadRank{
     .name = "dead-rank",
     .meaning =
         "A rank died or left while the others needed it. Their hangs, timeouts and deaths at the launcher's hands "
-        "follow from that. If another rule explains why it died, that rule's finding takes this one's place.",
+        "follow from that. If another rule explains why it died, that rule's finding takes this one's place. If the "
+        "others went on with a new communicator, it is a note. If most ranks finished well, the few that still wait "
+        "for them are accused.",
     .example =
         "The kernel's out-of-memory killer ends rank 5, and all others report an NCCL timeout ten minutes later.",
     .fix = "Look at that rank and its host alone.",
     .data = "signal, exit_code, waiting_ranks",
+    .depth = Depth::kDeath,
+    .means_hang = true,
     .check = check};
 
 }  // namespace gputrace

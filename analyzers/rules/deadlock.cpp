@@ -1,176 +1,142 @@
 #include <algorithm>
 
-#include "analyzers/describe/ranks.hpp"
-#include "analyzers/rule.hpp"
-#include "tracer/format/agreement.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/absentees.hpp"
 
 namespace gputrace {
 namespace {
 
-// Returns a cycle's nodes in order, or nothing.
-template <class Node>
-std::vector<Node> find_cycle(const std::map<Node, std::vector<Node>>& edges) {
-  std::set<Node> done;
-  for (const auto& [start, unused] : edges) {
-    std::vector<Node> path{start};
-    std::map<Node, size_t> next_edge{{start, 0}};
-    while (!path.empty()) {
-      const auto out = edges.find(path.back());
-      size_t& next = next_edge[path.back()];
-      if (done.contains(path.back()) || out == edges.end() || next == out->second.size()) {
-        done.insert(path.back());
-        next_edge.erase(path.back());
-        path.pop_back();
-        continue;
-      }
-      const Node target = out->second[next++];
-      if (!next_edge.emplace(target, 0).second) return {std::find(path.begin(), path.end(), target), path.end()};
-      path.push_back(target);
+Processes processes_of(const Cycle::Side& side) {
+  Processes processes;
+  for (const Gathering::Party& party : side.parties) processes.push_back(party.process);
+  return processes;
+}
+
+std::string name_for(const Analysis& analysis, const Gathering& gathering, const Process& process) {
+  const auto own = std::ranges::find(gathering.parties, &process, &Gathering::Party::process);
+  const Gathering::Party& party = own != gathering.parties.end() ? *own : gathering.parties.front();
+  std::string call =
+      fmt::format("{} at {}", party.operation != nullptr ? describe(*party.operation) : subject_of(gathering),
+                  analysis.where(*party.process, party.site));
+  if (gathering.communicator == nullptr) return call;
+  return fmt::format("{} (on {})", call, communicator_name(analysis.locator, *gathering.communicator));
+}
+
+std::string describe(const Analysis& analysis, const Cycle::Side& side) {
+  if (!side.gathering->absent.empty()) return describe(analysis.locator, *side.gathering);
+  const Process& first = *side.parties.front().process;
+  const std::string start =
+      fmt::format("{} queued {}", names_of(processes_of(side)), name_for(analysis, *side.gathering, first));
+  return side.then != nullptr ? fmt::format("{} before {}", start, name_for(analysis, *side.then, first)) : start;
+}
+
+// Ranks stand at different calls for good reasons here, so they are counted only as inside NCCL or outside it.
+Departure departure_in_long_cycle(const Cycle& cycle, const std::vector<Side>& sides) {
+  size_t ranks = 0;
+  for (const Side& side : sides) ranks += side.size();
+  const Departure departure = find_departure(sides, kNoVote);
+  for (size_t side = 0; side < sides.size() && departure.ground != Departure::Ground::kCaughtError; ++side) {
+    if (cycle.sides[side].gathering->kind == Gathering::Kind::kHost && 2 * sides[side].size() < ranks)
+      return {Departure::Ground::kVote, {side}};
+  }
+  return departure.ground != Departure::Ground::kVote ? departure : Departure{};
+}
+
+// Only ranks that belong to both groups had the choice between the two calls, so their vote counts first.
+Departure departure_between_two(const Cycle& cycle, std::vector<Side>& sides) {
+  std::vector<Side> choosers = sides;
+  for (size_t side = 0; side < 2; ++side) {
+    const Communicator* other = cycle.sides[1 - side].gathering->communicator;
+    if (other == nullptr) return find_departure(sides, 0);
+    if (!other->complete()) continue;
+    std::set<const Process*> members;
+    for (const Member* member : other->members) members.insert(member->process);
+    std::erase_if(choosers[side], [&](const Gathering::Party& party) { return !members.contains(party.process); });
+  }
+  const bool has_bystanders = choosers[0].size() + choosers[1].size() < sides[0].size() + sides[1].size();
+  if (!has_bystanders) return find_departure(sides, 0);
+  if (!choosers[0].empty() && !choosers[1].empty()) {
+    if (Departure departure = find_departure(choosers, 0); departure.is_certain) {
+      sides = choosers;
+      return departure;
     }
   }
-  return {};
+  Departure departure = find_departure(sides, 0);
+  departure.is_certain &= departure.ground != Departure::Ground::kVote;
+  return departure;
 }
 
-void conclude(Diagnosis& diagnosis, const Processes& stuck, Finding finding) {
-  for (const Process* process : stuck) diagnosis.account_for(*process);
-  claim_waits_on(diagnosis, stuck);
-  finding.data.emplace_back("ranks", ranks_of(stuck));
-  diagnosis.report(std::move(finding));
+// Returns the side to point at.
+const Cycle::Side& blame(const Cycle& cycle, Finding& finding) {
+  // Without a culprit, the smallest side is the likeliest, and a call outside NCCL the least usual.
+  const Cycle::Side& smallest = *std::ranges::min_element(cycle.sides, {}, [](const Cycle::Side& side) {
+    return std::pair(side.parties.size(), side.gathering->kind != Gathering::Kind::kHost);
+  });
+  if (cycle.sides.size() < 2) return smallest;
+  std::vector<Side> sides;
+  std::ranges::transform(cycle.sides, std::back_inserter(sides), &Cycle::Side::parties);
+  const Departure departure =
+      sides.size() == 2 ? departure_between_two(cycle, sides) : departure_in_long_cycle(cycle, sides);
+  if (departure.sides.empty()) return smallest;
+  if (!departure.is_certain) {
+    finding.confidence = Confidence::kProbable;
+    finding.evidence.push_back(describe(departure));
+  }
+  for (const size_t side : departure.sides) {
+    for (const Gathering::Party& party : sides[side])
+      finding.culprits.push_back({party.process, party.member != nullptr ? party.member->device : kNoDevice});
+  }
+  return cycle.sides[departure.sides.front()];
 }
 
-// The side of the cycle that is fewest in number, if one is, has the odd order.
-void blame_smallest(std::vector<Processes> sides, Finding& finding) {
-  std::sort(sides.begin(), sides.end(), [](const Processes& a, const Processes& b) { return a.size() < b.size(); });
-  if (sides.size() < 2 || sides[0].size() == sides[1].size()) return;
-  for (const Process* process : sides[0]) finding.culprits.push_back({process});
-}
-
-// Each waits for a call that another cannot make, because that one is waiting too.
-void check_hosts(Diagnosis& diagnosis) {
-  std::map<const Process*, std::vector<const Wait*>> waits_of;
-  for (const Wait& wait : diagnosis.waits) {
-    for (const Process* process : waiters_of(wait)) {
-      if (!diagnosis.accounted_for.contains(process)) waits_of[process].push_back(&wait);
-    }
+Finding describe_cycle(const Analysis& analysis, const Cycle& cycle) {
+  constexpr size_t kMostShown = 6;
+  Finding finding{.confidence = proven_if(cycle.is_certain)};
+  Processes& stuck = finding.explains.standstills;
+  for (const Cycle::Side& side : cycle.sides) {
+    std::ranges::copy(processes_of(side), std::back_inserter(stuck));
+    if (finding.evidence.size() < kMostShown) finding.evidence.push_back(describe(analysis, side));
   }
-  std::map<const Wait*, std::vector<const Wait*>> edges;
-  for (const Wait& wait : diagnosis.waits) {
-    std::set<const Wait*> targets;
-    for (const Process* process : wait.absent) {
-      if (const auto own = waits_of.find(process); own != waits_of.end())
-        targets.insert(own->second.begin(), own->second.end());
-    }
-    edges[&wait].assign(targets.begin(), targets.end());
-  }
-  const std::vector<const Wait*> cycle = find_cycle(edges);
-  if (cycle.empty()) return;
-  Processes stuck;
-  std::vector<Processes> sides;
-  bool certain = true;
-  Finding finding{.fix =
-                      "make all ranks call collectives on their groups in one order; post sends and receives that "
-                      "cross in one group (batch_isend_irecv)"};
-  for (const Wait* wait : cycle) {
-    sides.push_back(waiters_of(*wait));
-    stuck.insert(stuck.end(), sides.back().begin(), sides.back().end());
-    // A host that is not blocked may still go on to make the missing call.
-    certain &= wait->timed_out || wait->waiters.front().blocks_host || wait->waiters.front().member->process->ended();
-    if (finding.evidence.size() < 6) finding.evidence.push_back(describe(diagnosis, *wait));
-  }
-  finding.severity = certain ? Severity::kError : Severity::kWarning;
-  finding.confidence = proven_if(certain);
-  finding.summary = fmt::format("{} {}wait for each other in a cycle", names_of(stuck), certain ? "" : "probably ");
-  blame_smallest(sides, finding);
-  const Wait& smallest = **std::min_element(
-      cycle.begin(), cycle.end(), [](const Wait* a, const Wait* b) { return a->waiters.size() < b->waiters.size(); });
-  finding.place = {smallest.waiters.front().member->process, smallest.waiters.front().site};
-  conclude(diagnosis, stuck, finding);
-}
-
-// One operation of the whole job: a collective, or a send together with its receive.
-using Shared = std::tuple<const Communicator*, int, int, uint64_t>;
-
-Shared shared_of(const Member& member, const Operation& operation) {
-  if (!wire::is_transfer(operation.kind)) return {member.communicator, -1, -1, operation.sequence};
-  const bool sends = operation.kind == wire::Operation::kSend;
-  return {member.communicator, sends ? member.record.rank : operation.root, sends ? operation.root : member.record.rank,
-          operation.sequence};
-}
-
-// All calls were made, but the streams hold them in orders that contradict each other.
-void check_streams(Diagnosis& diagnosis) {
-  struct Order {
-    const Unfinished* first;
-    const Unfinished* second;
-    Processes processes;
-  };
-  std::map<std::pair<Shared, Shared>, Order> orders;
-  std::map<Shared, std::vector<Shared>> edges;
-  for (const auto& process : diagnosis.job.processes) {
-    if (diagnosis.accounted_for.contains(process.get()) || process->succeeded()) continue;
-    for (const Unfinished& later : process->unfinished) {
-      for (const size_t index : later.behind) {
-        const Unfinished& earlier = process->unfinished[index];
-        if (!earlier.awaited ||
-            (time_waited(diagnosis.job, *process, later.operation.called_ns) < kSecond && process->incidents.empty()))
-          continue;
-        // A small send finishes without its receiver, so it holds nothing up.
-        constexpr uint64_t kBufferedBytes = 256 << 10;
-        if (earlier.operation.kind == wire::Operation::kSend &&
-            earlier.operation.count * wire::type_size(earlier.operation.type) <= kBufferedBytes)
-          continue;
-        const std::pair key(shared_of(process->members[later.member], later.operation),
-                            shared_of(process->members[earlier.member], earlier.operation));
-        const auto [order, is_new] = orders.try_emplace(key, Order{&earlier, &later});
-        order->second.processes.push_back(process.get());
-        if (is_new) edges[key.first].push_back(key.second);
-      }
-    }
-  }
-  const std::vector<Shared> cycle = find_cycle(edges);
-  if (cycle.empty()) return;
-  Finding finding{.fix =
-                      "make all ranks use their communicators in one order; put sends and receives that cross in one "
-                      "group (batch_isend_irecv)"};
-  Processes stuck;
-  std::vector<Processes> sides;
-  size_t fewest = SIZE_MAX;
-  for (size_t i = 0; i < cycle.size(); ++i) {
-    const Order& order = orders.at({cycle[i], cycle[(i + 1) % cycle.size()]});
-    const Process& process = *order.processes.front();
-    const auto name = [&](const Unfinished& entry) {
-      return fmt::format("{} at {} (on {})", describe(entry.operation), diagnosis.where(process, entry.operation.site),
-                         communicator_name(diagnosis, *process.members[entry.member].communicator));
-    };
-    stuck.insert(stuck.end(), order.processes.begin(), order.processes.end());
-    if (order.first->member == order.second->member && !wire::is_transfer(order.first->operation.kind)) continue;
-    sides.push_back(order.processes);
-    if (finding.evidence.size() < 6)
-      finding.evidence.push_back(
-          fmt::format("{} queued {} before {}", names_of(order.processes), name(*order.first), name(*order.second)));
-    if (order.processes.size() < std::exchange(fewest, std::min(fewest, order.processes.size())))
-      finding.place = {&process, order.first->operation.site};
-  }
+  const bool all_was_called =
+      std::ranges::all_of(cycle.sides, [](const Cycle::Side& side) { return side.gathering->absent.empty(); });
   finding.summary =
-      fmt::format("{} queued the same operations in opposite orders, so each waits for the other", names_of(stuck));
-  blame_smallest(sides, finding);
-  conclude(diagnosis, stuck, finding);
+      fmt::format("{}{} {}{}", in_rank_order(stuck).size() == 1 ? "the threads or streams of " : "", names_of(stuck),
+                  cycle.is_certain ? "" : "probably ",
+                  all_was_called ? "queued the same operations in opposite orders, so each waits for the other"
+                                 : "wait for each other in a cycle");
+  finding.fix =
+      "make all ranks use their groups in one order, Gloo's too; put sends and receives that cross in one group "
+      "(batch_isend_irecv)";
+  const bool timed_out = analysis.job.was_timed_out() ||
+                         std::ranges::any_of(stuck, [](const Process* one) { return one->gave_up_ns.has_value(); }) ||
+                         analysis.timed_out(analysis.waits.waiting_for(stuck).waiters);
+  finding.severity = cycle.is_certain || timed_out ? Severity::kError : Severity::kWarning;
+  const Gathering::Party& shown = blame(cycle, finding).parties.front();
+  finding.place = {shown.process, shown.site};
+  finding.data.emplace_back("ranks", ranks_of(stuck));
+  return finding;
 }
 
-void check(Diagnosis& diagnosis) {
-  check_hosts(diagnosis);
-  check_streams(diagnosis);
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const Cycle& cycle : analysis.waits.cycles()) found.push_back(describe_cycle(analysis, cycle));
+  std::ranges::stable_sort(found, {}, &Finding::severity);
+  return found;
 }
 
 }  // namespace
 
-extern const Rule kDeadlock{.name = "deadlock",
-                            .meaning =
-                                "Ranks wait for each other in a cycle, across communicators, streams, or sends and "
-                                "receives. If fewer ranks take one order than the other, they are the culprits.",
-                            .example = "Rank 0 reduces on group A and then on group B; rank 1 on B and then on A.",
-                            .fix = "Use one order on all ranks, and group sends and receives that cross.",
-                            .data = "ranks",
-                            .check = check};
+extern const Rule kDeadlock{
+    .name = "deadlock",
+    .meaning =
+        "Ranks wait for each other in a cycle, across communicators, streams, sends and receives, or between NCCL and "
+        "Gloo. The culprits are chosen as for collective-mismatch. A cycle is only probable if it runs through a send "
+        "that NCCL may have buffered, or through a wait whose members are not recorded.",
+    .example = "Rank 0 reduces on group A and then on group B; rank 1 on B and then on A.",
+    .fix = "Use one order on all ranks, and group sends and receives that cross.",
+    .data = "ranks, waiting_ranks",
+    .depth = Depth::kCycle,
+    .means_hang = true,
+    .check = check};
 
 }  // namespace gputrace

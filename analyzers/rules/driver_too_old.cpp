@@ -1,5 +1,5 @@
-#include "analyzers/describe/toolkits.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/knowledge/toolkits.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 namespace {
@@ -10,10 +10,9 @@ bool is_driver_problem(int32_t result) {
          result == cuda_result::kCallNeedsNewerDriver;
 }
 
-Finding describe_problem(const Process& process, const wire::Initialisation& start, int32_t result) {
+Finding describe_problem(const CudaStart& start, int32_t result) {
   Finding finding{.category = Category::kConfig, .merge_key = fmt::format("{}/{}", result, start.driver_version)};
-  const std::string release =
-      start.driver_release != 0 ? fmt::format(" {}", process.trace.text(start.driver_release)) : "";
+  const std::string release = start.driver_release.empty() ? "" : ' ' + start.driver_release;
   if (result == cuda_result::kStubLibrary) {
     finding.summary = "the libcuda.so that was loaded is the toolkit's stub, not a driver";
     finding.fix = "take the toolkit's `stubs` folder out of LD_LIBRARY_PATH";
@@ -44,23 +43,22 @@ Finding describe_problem(const Process& process, const wire::Initialisation& sta
   return finding;
 }
 
-void check(Diagnosis& diagnosis) {
-  for (const auto& process : diagnosis.job.processes) {
-    const Incident* incident = diagnosis.open_incident(*process);
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const auto& process : analysis.job.processes) {
+    const Incident* incident = own_incident(*process);
     const bool call_says_so = incident != nullptr && incident->call != nullptr && !incident->call->is_nccl() &&
                               is_driver_problem(incident->call->result);
     const bool never_started =
         !process->started && process->failed_start && is_driver_problem(process->failed_start->result);
     if ((!call_says_so && !never_started) || process->start() == nullptr) continue;
-    const wire::Initialisation& start = process->failed_start ? *process->failed_start : *process->start();
-    Finding finding = describe_problem(*process, start, call_says_so ? incident->call->result : start.result);
-    if (call_says_so)
-      finding.evidence.push_back(
-          fmt::format("{} returned {}", describe(process->trace, *incident->call), result_name(*incident->call)));
-    if (call_says_so || (incident != nullptr && (incident->exception == nullptr ||
-                                                 mentions(incident->message(), {"cuda", "gpu", "nvidia", "driver"})))) {
+    const CudaStart& start = process->failed_start ? *process->failed_start : *process->start();
+    Finding finding = describe_problem(start, call_says_so ? incident->call->result : start.result);
+    if (call_says_so) finding.evidence.push_back(outcome_of(*process, *incident->call));
+    if (call_says_so ||
+        (incident != nullptr && (incident->exception == nullptr || incident->means(Meaning::kAboutCuda)))) {
       if (incident->call == nullptr && incident->exception == nullptr) finding.place = {process.get(), start.site};
-      diagnosis.report({*process, *incident}, finding);
+      found.push_back(about({*process, *incident}, finding));
       continue;
     }
     // Looking for a GPU on a machine that has none is what portable programs do.
@@ -70,8 +68,9 @@ void check(Diagnosis& diagnosis) {
     finding.summary += "; the job went on without a GPU";
     finding.culprits = {{process.get()}};
     finding.place = {process.get(), start.site};
-    diagnosis.report(finding);
+    found.push_back(finding);
   }
+  return found;
 }
 
 }  // namespace
@@ -86,6 +85,7 @@ extern const Rule kDriverTooOld{
     .fix =
         "Update the driver (525 for CUDA 12, 580 for CUDA 13), or install a build for the CUDA version that it serves.",
     .data = "driver_cuda_version, runtime_version, result",
+    .depth = Depth::kSetUp,
     .check = check};
 
 }  // namespace gputrace

@@ -1,76 +1,87 @@
 #include <algorithm>
 
-#include "analyzers/describe/ranks.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 namespace {
 
-// The first choice of this device before the communicator was made.
-const Event* selection_of(const Member& member) {
-  const Event* selection = nullptr;
-  for (const Event* call : member.process->trace.calls) {
-    const bool chooses_it = call->kind == Kind::kSelectDevice && call->result == 0 &&
-                            call->payload<wire::Ordinals>().ordinal == member.record.device;
-    // Frameworks select the same device again and again; the first time is the program's own.
-    if (chooses_it && call->begin < member.record.ticks && !call->has(wire::kInsideNccl) && selection == nullptr)
-      selection = call;
-  }
-  return selection;
+// Frameworks select the same device again and again; the first time is the program's own.
+const Call* selection_of(const Member& member) {
+  const auto found = std::ranges::find_if(member.process->calls, [&](const Call& call) {
+    const bool chooses_it =
+        call.kind == CallKind::kSelectDevice && call.succeeded() && call.as<Call::Ordinals>().ordinal == member.device;
+    return chooses_it && call.begin_ns < member.began_ns && !call.inside_nccl;
+  });
+  return found != member.process->calls.end() ? &*found : nullptr;
 }
 
-bool went_wrong(const Diagnosis& diagnosis, const Member& member) {
-  const Process& process = *member.process;
-  if (member.record.collectives != 0 && member.record.result == 0) return false;
-  const bool nccl_failed =
-      std::any_of(process.trace.collectives.begin(), process.trace.collectives.end(),
-                  [&](const Event* call) { return call->failed() && call->begin >= member.record.ticks; });
-  return member.record.result != 0 || nccl_failed ||
-         (member.stuck_creating &&
-          time_waited(diagnosis.job, process, process.trace.time_ns(member.record.ticks)) >= kLongWait);
+bool went_wrong(const Member& member) {
+  if (member.collective_count != 0 && member.error == 0) return false;
+  return member.error != 0 || std::ranges::any_of(member.process->calls, [&](const Call& call) {
+           return call.is_nccl() && call.failed() && call.begin_ns >= member.began_ns;
+         });
 }
 
-void check_communicator(Diagnosis& diagnosis, const Communicator& communicator, std::set<const Process*>& reported) {
-  if (std::none_of(communicator.members.begin(), communicator.members.end(),
-                   [&](const Member* member) { return went_wrong(diagnosis, *member); }))
+// Without all its members, a communicator waits for the rest, whatever their GPUs.
+bool hangs_in_creation(const Analysis& analysis, const Communicator& communicator) {
+  return std::ranges::any_of(analysis.waits.stalls(), [&](const Stall& stall) {
+    return stall.gathering != nullptr && stall.gathering->kind == Gathering::Kind::kCreation &&
+           stall.gathering->communicator == &communicator;
+  });
+}
+
+// Before 2.30, NCCL tells GPUs apart by their PCI address, which the MIG instances of one GPU share.
+std::string_view identity_of(const Process& process, const Device& device) {
+  const bool is_blind_to_mig = std::ranges::any_of(process.stacks.libraries, [](const auto& entry) {
+    return base_name(entry.second.path).starts_with("libnccl") && entry.second.version != 0 &&
+           entry.second.version < 23000;
+  });
+  return device.partition && is_blind_to_mig ? device.pci_bus_id : device.uuid;
+}
+
+void check_communicator(const Analysis& analysis, const Communicator& communicator, std::set<const Process*>& reported,
+                        Findings& found) {
+  if (std::ranges::none_of(communicator.members, [](const Member* member) { return went_wrong(*member); }) &&
+      !hangs_in_creation(analysis, communicator))
     return;
-  std::map<std::pair<std::string_view, std::string_view>, Members> by_gpu;
+  std::map<std::tuple<std::string_view, std::string_view, std::string_view>, Members> by_gpu;
   for (const Member* member : communicator.members) {
-    const wire::Device* device = member->process->device(member->record.device);
+    const Device* device = member->process->device(member->device);
     // NCCL itself can be told to allow it, or to take the processes for different hosts.
     const bool allowed = member->process->variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
     if (device != nullptr && !allowed)
-      by_gpu[{field_text(device->uuid), member->process->variable("NCCL_HOSTID").value_or("")}].push_back(member);
+      by_gpu[{identity_of(*member->process, *device), device->partition ? std::string_view(member->process->host) : "",
+              member->process->variable("NCCL_HOSTID").value_or("")}]
+          .push_back(member);
   }
   std::erase_if(by_gpu, [](const auto& entry) { return entry.second.size() < 2; });
   if (by_gpu.empty() || !reported.insert(by_gpu.begin()->second.front()->process).second) return;
 
   const Members& first = by_gpu.begin()->second;
   const Process& process = *first.back()->process;
-  const wire::Device& device = *process.device(first.back()->record.device);
-  const Event* selection = selection_of(*first.back());
+  const Device& device = *process.device(first.back()->device);
+  const Call* selection = selection_of(*first.back());
   Finding finding{.category = Category::kCode,
-                  .place = {&process, selection != nullptr ? selection->site : first.back()->record.site}};
+                  .place = {&process, selection != nullptr ? selection->site : first.back()->site}};
   finding.summary = fmt::format("{} {} chose the same GPU, {} on {}", names_of(first),
-                                first.size() == 2 ? "both" : "all", gpu_name(process, device.ordinal), process.host());
-  finding.evidence = {
-      fmt::format("NCCL needs a GPU of its own for each rank of {}", communicator_name(diagnosis, communicator))};
+                                first.size() == 2 ? "both" : "all", gpu_name(process, device.ordinal), process.host);
+  finding.evidence = {fmt::format("NCCL needs a GPU of its own for each rank of {}",
+                                  communicator_name(analysis.locator, communicator))};
   if (by_gpu.size() > 1)
     finding.evidence.push_back(fmt::format("{} are shared in this way", counted(by_gpu.size(), "GPU")));
   finding.table = {{"rank", "host", "GPU", "chosen at"}};
   for (const auto& [gpu, members] : by_gpu) {
     for (const Member* member : members) {
-      finding.culprits.push_back({member->process, member->record.device});
+      finding.culprits.push_back({member->process, member->device});
       if (finding.table.size() > 8) continue;
-      const Event* own = selection_of(*member);
+      const Call* own = selection_of(*member);
       finding.table.push_back(rank_cells({member}));
-      finding.table.back().push_back(own != nullptr ? diagnosis.where(*member->process, own->site)
+      finding.table.back().push_back(own != nullptr ? analysis.where(*member->process, own->site)
                                                     : "nowhere, so it is the default");
     }
   }
-  const auto on_this_host =
-      std::count_if(communicator.members.begin(), communicator.members.end(),
-                    [&](const Member* member) { return member->process->host() == process.host(); });
+  const auto on_this_host = std::count_if(communicator.members.begin(), communicator.members.end(),
+                                          [&](const Member* member) { return member->process->host == process.host; });
   finding.fix =
       static_cast<size_t>(on_this_host) > std::max(process.physical.size(), process.devices.size())
           ? fmt::format("this host has {} for {} ranks; start fewer", counted(process.devices.size(), "GPU"),
@@ -79,20 +90,23 @@ void check_communicator(Diagnosis& diagnosis, const Communicator& communicator, 
           ? "give each rank another GPU in CUDA_VISIBLE_DEVICES, or show all of them to each and select by local rank"
           : "select the GPU by local rank before creating the communicator: "
             "torch.cuda.set_device(int(os.environ[\"LOCAL_RANK\"]))";
-  finding.data = {{"gpu_uuid", field_text(device.uuid)}, {"ranks", ranks_of(processes_of(first))}};
-  for (const Member* member : communicator.members) {
-    const Incident* incident = diagnosis.open_incident(*member->process);
-    if (incident != nullptr && incident->time_ns >= member->process->trace.time_ns(member->record.ticks))
-      diagnosis.claim(*incident);
-    diagnosis.account_for(*member->process);
+  finding.data = {{"gpu_uuid", device.uuid}, {"ranks", ranks_of(processes_of(first))}};
+  if (device.partition && first.front()->process->device(first.front()->device)->uuid != device.uuid) {
+    finding.category = Category::kConfig;
+    finding.summary = fmt::format("{} are on MIG instances of one GPU on {}, which this NCCL takes for the same GPU",
+                                  names_of(first), process.host);
+    finding.fix = "use NCCL 2.30 or later, or give each rank an instance of another GPU";
   }
-  diagnosis.report(finding);
+  finding.explains = everything_on(communicator);
+  found.push_back(finding);
 }
 
-void check(Diagnosis& diagnosis) {
+Findings check(const Analysis& analysis) {
+  Findings found;
   std::set<const Process*> reported;
-  for (const Communicator& communicator : diagnosis.job.communicators)
-    check_communicator(diagnosis, communicator, reported);
+  for (const Communicator& communicator : analysis.job.communicators)
+    check_communicator(analysis, communicator, reported, found);
+  return found;
 }
 
 }  // namespace
@@ -101,10 +115,11 @@ extern const Rule kDuplicateGpu{
     .name = "duplicate-gpu",
     .meaning =
         "Two ranks of one communicator are on the same physical GPU, and the communicator failed or hung. Separate MIG "
-        "instances are different GPUs, and sharing that works is not reported.",
+        "instances are different GPUs from NCCL 2.30 on. Sharing that works is not reported.",
     .example = "Every rank calls torch.cuda.set_device(0), or none selects a device at all.",
     .fix = "Select the GPU by local rank before the first collective.",
     .data = "gpu_uuid, ranks",
+    .depth = Depth::kMisuse,
     .check = check};
 
 }  // namespace gputrace

@@ -1,6 +1,5 @@
-#include "analyzers/describe/suspects.hpp"
-#include "analyzers/model/stream_order.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/suspects.hpp"
 
 namespace gputrace {
 namespace {
@@ -13,37 +12,37 @@ std::string_view hardware_problem(const Process& process, const Incident& incide
   if (result == cuda_result::kContained) return "had a hardware error that the driver contained";
   if (result == cuda_result::kSystemNotReady) return "is not ready: the fabric manager is not running";
   // Kernels that misbehave cause Xids too, so for other errors the driver must say that it lost the GPU.
-  for (const Failure& record : process.trace.failures) {
-    if (record.head.kind == wire::FailureKind::kDriverLog &&
-        mentions(record.message, {"fallen off the bus", "gpu is lost", "uncorrectable"}))
-      return "was reported as failed by the driver";
+  for (const Exception& record : process.exceptions) {
+    if (record.means(Meaning::kGpuLost)) return "was reported as failed by the driver";
   }
   return "";
 }
 
-void check(Diagnosis& diagnosis) {
-  for (const OpenIncident& open : diagnosis.open_incidents()) {
-    const auto& [process, incident] = open;
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const Failing& failing : analysis.own_incidents()) {
+    const auto& [process, incident] = failing;
     const std::string_view problem = hardware_problem(process, incident);
     if (problem.empty()) continue;
-    const Event& call = *incident.call;
-    const int ordinal = device_concerned(call);
-    const wire::Device* device = process.device(ordinal);
-    const std::string_view uuid = device != nullptr ? field_text(device->uuid) : "";
-    Finding finding{.category = Category::kHardware, .merge_key = fmt::format("{}{}", process.host(), uuid)};
-    finding.summary = fmt::format("{} on {} {}", gpu_name(process, ordinal), process.host(), problem);
-    finding.evidence = {fmt::format("{} returned {}; this line only happened to notice", describe(process.trace, call),
-                                    result_name(call))};
+    const Call& call = *incident.call;
+    const int ordinal = call.work_device;
+    const Device* device = process.device(ordinal);
+    const std::string uuid = device != nullptr ? device->uuid : "";
+    Finding finding{.category = Category::kHardware, .merge_key = fmt::format("{}{}", process.host, uuid)};
+    finding.summary = fmt::format("{} on {} {}", gpu_name(process, ordinal), process.host, problem);
+    finding.evidence = {
+        fmt::format("{} returned {}; that call only happened to notice", describe(process, call), result_name(call))};
     if (device != nullptr)
-      finding.evidence.push_back(fmt::format("the GPU is {}, at PCI address {}", uuid, field_text(device->pci_bus_id)));
+      finding.evidence.push_back(fmt::format("the GPU is {}, at PCI address {}", uuid, device->pci_bus_id));
     add_driver_log(process, incident.time_ns, finding);
     finding.fix = fmt::format(
         "this is not the job's fault: drain {}, look for Xid lines in `dmesg` and at `nvidia-smi -q -d ECC`, and run "
         "the job elsewhere",
-        process.host());
-    finding.data = {{"host", process.host()}, {"gpu_uuid", uuid}, {"result", call.result}};
-    diagnosis.report(open, finding, ordinal);
+        process.host);
+    finding.data = {{"host", process.host}, {"gpu_uuid", uuid}, {"result", call.result}};
+    found.push_back(about(failing, finding, ordinal));
   }
+  return found;
 }
 
 }  // namespace
@@ -55,6 +54,8 @@ extern const Rule kGpuFault{.name = "gpu-fault",
                             .example = "cudaErrorECCUncorrectable on one rank, then timeouts on all others.",
                             .fix = "Drain the node and have the GPU checked.",
                             .data = "host, gpu_uuid, result",
+                            .depth = Depth::kHardware,
+                            .needs_history = false,
                             .check = check};
 
 }  // namespace gputrace

@@ -1,32 +1,46 @@
-#include "analyzers/describe/memory.hpp"
-#include "analyzers/rule.hpp"
+#include <algorithm>
+
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/memory.hpp"
 
 namespace gputrace {
 namespace {
 
-void check(Diagnosis& diagnosis) {
+// A mask that was set too late has put the job on the wrong GPU, and using more of them is not the remedy.
+bool ran_out_of_memory(const Analysis& analysis) {
+  return std::ranges::any_of(analysis.own_incidents(), [&](const Failing& failing) {
+    const Process& process = failing.process;
+    const bool changed_mask_late = process.started && !process.mask_changes.empty() &&
+                                   process.mask_changes.back().time_ns > process.started->time_ns;
+    return !changed_mask_late && memory_shortage(analysis.job, failing);
+  });
+}
+
+Findings check(const Analysis& analysis) {
   std::set<std::string_view> hosts;
-  for (const auto& process : diagnosis.job.processes) {
-    const std::vector<int> idle =
-        process->used_devices != 0 ? idle_ordinals(diagnosis.job, *process) : std::vector<int>();
-    if (idle.empty() || !hosts.insert(process->host()).second || hosts.size() > 1) continue;
-    const bool ran_out = diagnosis.has_found("out-of-memory");
-    diagnosis.report(
-        {.severity = ran_out ? Severity::kWarning : Severity::kNote,
-         .category = Category::kConfig,
-         .summary = fmt::format("{} {} visible and never used",
-                                idle.size() == 1 ? gpu_name(*process, idle.front()) : "cuda:" + ranges(idle),
-                                idle.size() == 1 ? "was" : "were"),
-         .fix = ran_out ? fmt::format("memory ran out on another GPU, so put part of the work here; in PyTorch, with "
-                                      ".to(\"cuda:{}\") on some layers and their inputs",
-                                      idle.front())
-                        : "nothing, if this is intended; a program uses only the GPUs that it places work on",
-         .data = {{"host", process->host()}, {"ordinals", idle}}});
+  const Process* first = nullptr;
+  for (const auto& process : analysis.job.processes) {
+    if (process->used_devices == 0 || idle_ordinals(analysis.job, *process).empty()) continue;
+    hosts.insert(process->host);
+    if (first == nullptr) first = process.get();
   }
+  if (first == nullptr) return {};
+  const std::vector<int> idle = idle_ordinals(analysis.job, *first);
+  const bool ran_out = ran_out_of_memory(analysis);
+  Finding finding{
+      .severity = ran_out ? Severity::kWarning : Severity::kNote,
+      .category = Category::kConfig,
+      .summary = fmt::format("{} {} visible and never used",
+                             idle.size() == 1 ? gpu_name(*first, idle.front()) : "cuda:" + ranges(idle),
+                             idle.size() == 1 ? "was" : "were"),
+      .fix = ran_out ? fmt::format("memory ran out on another GPU, so put part of the work here; in PyTorch, with "
+                                   ".to(\"cuda:{}\") on some layers and their inputs",
+                                   idle.front())
+                     : "nothing, if this is intended; a program uses only the GPUs that it places work on",
+      .data = {{"host", first->host}, {"ordinals", idle}}};
   if (hosts.size() > 1)
-    diagnosis.findings.back().summary +=
-        fmt::format(" on {}; {} have idle GPUs", std::get<std::string>(diagnosis.findings.back().data[0].value),
-                    counted(hosts.size(), "host"));
+    finding.summary += fmt::format(" on {}; {} have idle GPUs", first->host, counted(hosts.size(), "host"));
+  return {finding};
 }
 
 }  // namespace
@@ -38,6 +52,7 @@ extern const Rule kIdleGpu{.name = "idle-gpu",
                            .example = "Two GPUs are visible, and all tensors go to \"cuda\", which is cuda:0.",
                            .fix = "Place work on it, or ask for fewer GPUs.",
                            .data = "host, ordinals",
+                           .depth = Depth::kObservation,
                            .check = check};
 
 }  // namespace gputrace

@@ -1,33 +1,33 @@
 #include <algorithm>
 
-#include "analyzers/describe/ordinals.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/ordinals.hpp"
 
 namespace gputrace {
 namespace {
 
-void check(Diagnosis& diagnosis) {
-  for (const OpenIncident& open : diagnosis.open_incidents()) {
-    const Process& process = open.process;
-    const std::optional<BadOrdinal> bad = bad_ordinal(open);
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const Failing& failing : analysis.own_incidents()) {
+    const Process& process = failing.process;
+    const std::optional<BadOrdinal> bad = bad_ordinal(failing);
     if (!bad) continue;
     const int count = process.device_count();
-    const wire::Id mask_id = process.start()->mask;
-    const std::string mask = first_line(process.trace.text(mask_id), 60);
+    const bool has_mask = process.start()->mask.has_value();
+    const std::string mask = first_line(process.start()->mask.value_or(""), 60);
     Finding finding{.category = Category::kConfig, .evidence = {bad->evidence}};
     const std::string valid = count == 1 ? "0" : fmt::format("0-{}", count - 1);
     const auto meant = std::find_if(process.devices.begin(), process.devices.end(),
-                                    [&](const wire::Device& device) { return device.smi_index == bad->ordinal; });
+                                    [&](const Device& device) { return device.smi_index == bad->ordinal; });
     if (count == 0) {
       finding.summary =
-          mask_id != 0 ? fmt::format("the program needs a GPU, but CUDA_VISIBLE_DEVICES=\"{}\" hides all of them", mask)
-                       : "the program needs a GPU, but the driver shows none";
-      finding.fix = mask_id != 0
-                        ? "unset CUDA_VISIBLE_DEVICES, or list the GPUs to use in it"
-                        : "check nvidia-smi; ask the scheduler for a GPU, or start the container with --gpus all";
-    } else if (mask_id != 0 && meant != process.devices.end()) {
+          has_mask ? fmt::format("the program needs a GPU, but CUDA_VISIBLE_DEVICES=\"{}\" hides all of them", mask)
+                   : "the program needs a GPU, but the driver shows none";
+      finding.fix = has_mask ? "unset CUDA_VISIBLE_DEVICES, or list the GPUs to use in it"
+                             : "check nvidia-smi; ask the scheduler for a GPU, or start the container with --gpus all";
+    } else if (has_mask && meant != process.devices.end()) {
       std::vector<int> indices;
-      for (const wire::Device& device : process.devices) indices.push_back(device.smi_index);
+      for (const Device& device : process.devices) indices.push_back(device.smi_index);
       finding.summary = fmt::format("device id {} does not exist: CUDA_VISIBLE_DEVICES={} renumbers {} {} as {}",
                                     bad->ordinal, mask, count == 1 ? "GPU" : "GPUs", ranges(indices), valid);
       finding.evidence.push_back(
@@ -37,27 +37,28 @@ void check(Diagnosis& diagnosis) {
     } else {
       finding.summary = fmt::format("device id {} does not exist: this process sees {}, numbered {}", bad->ordinal,
                                     counted(count, "GPU"), valid);
-      if (mask_id != 0)
+      if (has_mask)
         finding.evidence.push_back(fmt::format("CUDA_VISIBLE_DEVICES={} gives {}", mask, ordinal_map(process.devices)));
       finding.fix = fmt::format(
           "use {}{}", valid,
           process.physical.size() > process.devices.size() ? ", or list more GPUs in CUDA_VISIBLE_DEVICES" : "");
-      if (process.identity().local_rank == bad->ordinal) {
-        finding.fix = count == 1 && mask_id != 0
+      if (process.declared.local_rank == bad->ordinal) {
+        finding.fix = count == 1 && has_mask
                           ? "each task has been given one GPU, so use 0 and not the local rank"
                           : fmt::format("start at most {} on each node", counted(count, "process", "processes"));
-      } else if (process.identity().rank == bad->ordinal && process.identity().local_rank >= 0) {
+      } else if (process.declared.rank == bad->ordinal && process.declared.local_rank >= 0) {
         finding.fix =
-            fmt::format("choose the device by the local rank ({}), not the global one", process.identity().local_rank);
+            fmt::format("choose the device by the local rank ({}), not the global one", process.declared.local_rank);
       }
     }
     finding.data = {
         {"ordinal", count != 0 ? Fact::Value(int64_t{bad->ordinal}) : Fact::Value()},
         {"device_count", count},
-        {"mask", mask_id != 0 ? Fact::Value(std::string(process.trace.text(mask_id))) : Fact::Value()},
+        {"mask", process.start()->mask},
         {"probably_meant", meant != process.devices.end() ? Fact::Value(int64_t{meant->ordinal}) : Fact::Value()}};
-    diagnosis.report(open, finding);
+    found.push_back(about(failing, finding));
   }
+  return found;
 }
 
 }  // namespace
@@ -70,6 +71,7 @@ extern const Rule kInvalidOrdinal{
     .example = "CUDA_VISIBLE_DEVICES=4,5 with torch.cuda.set_device(5).",
     .fix = "Use numbers from 0 in the program, and the local rank in a job on several nodes.",
     .data = "ordinal, device_count, mask, probably_meant",
+    .depth = Depth::kRefusal,
     .check = check};
 
 }  // namespace gputrace

@@ -1,23 +1,24 @@
-#include "analyzers/model/code.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 namespace {
 
-void check(Diagnosis& diagnosis) {
-  for (const auto& process : diagnosis.job.processes) {
-    std::set<std::pair<wire::Id, int>> modules_seen;
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const auto& process : analysis.job.processes) {
+    std::set<std::pair<uint32_t, int>> modules_seen;
     std::set<std::string> reported;
-    for (const auto& kernel : process->trace.all<wire::Kernel>()) {
-      const wire::Device* device = process->device(kernel.device);
+    for (const auto& [id, kernel] : process->kernels) {
+      const Device* device = process->device(kernel.device);
       if (device == nullptr || !modules_seen.emplace(kernel.module, device->sm).second) continue;
-      const DeviceCode code = code_of_kernel(process->trace, kernel.id);
-      const wire::Code* used = code.best_for(device->sm);
+      const auto module = process->modules.find(kernel.module);
+      if (module == process->modules.end()) continue;
+      const Module& code = module->second;
+      const Code* used = code.best_for(device->sm);
       // Bare PTX comes from a program that compiles at run time by design.
-      if (!code.is_fat_binary || used == nullptr || used->kind != wire::CodeKind::kPtx ||
-          !reported.insert(code.owner).second)
+      if (!code.is_fat_binary || used == nullptr || used->kind != CodeKind::kPtx || !reported.insert(code.owner).second)
         continue;
-      diagnosis.report(
+      found.push_back(
           {.severity = Severity::kNote,
            .category = Category::kConfig,
            .summary =
@@ -31,6 +32,7 @@ void check(Diagnosis& diagnosis) {
            .merge_key = code.owner});
     }
   }
+  return found;
 }
 
 }  // namespace
@@ -42,6 +44,7 @@ extern const Rule kJitFallback{.name = "jit-fallback",
                                .example = "An extension built with -arch=sm_75 on an A100.",
                                .fix = "Build machine code for the GPU.",
                                .data = "library, gpu, ptx",
+                               .depth = Depth::kObservation,
                                .check = check};
 
 }  // namespace gputrace

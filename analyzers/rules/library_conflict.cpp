@@ -1,41 +1,51 @@
 #include <algorithm>
 
-#include "analyzers/describe/ranks.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 namespace {
 
-using Libraries = std::vector<Defined<wire::Library>>;
+using Libraries = std::vector<Library>;
+
+constexpr const char* kKeepOneCopy =
+    "keep one copy, the one that came with the framework; take other CUDA and NCCL folders out of LD_LIBRARY_PATH "
+    "and LD_PRELOAD";
 
 Libraries copies_of(const Process& process, std::string_view prefix) {
-  Libraries copies = process.trace.all<wire::Library>();
-  std::erase_if(copies, [&](const auto& library) {
-    return !base_name(library.tail).starts_with(prefix) ||
-           (library.version == 0 && (prefix == "libnccl" || prefix == "libcudart"));
-  });
+  Libraries copies;
+  for (const auto& [id, library] : process.stacks.libraries) {
+    const bool was_never_called = library.version == 0 && (prefix == "libnccl" || prefix == "libcudart");
+    if (base_name(library.path).starts_with(prefix) && !was_never_called) copies.push_back(library);
+  }
   return copies;
+}
+
+std::string_view library_that_defines(std::string_view symbol) {
+  if (symbol.starts_with("nccl")) return "libnccl";
+  if (symbol.starts_with("cuda") || symbol.starts_with("__cuda")) return "libcudart";
+  if (symbol.starts_with("__nv")) return "libnvJitLink";
+  return symbol.starts_with("cu") ? "libcu" : "";
 }
 
 std::vector<std::string> describe_copies(const Libraries& copies) {
   std::vector<std::string> names;
   for (const auto& library : copies) {
-    const auto version = static_cast<int>(library.version);
-    names.push_back(version == 0 ? std::string(library.tail)
-                                 : fmt::format("{} ({})", library.tail,
-                                               base_name(library.tail).starts_with("libnccl") ? nccl_version(version)
+    const int version = library.version;
+    names.push_back(version == 0 ? library.path
+                                 : fmt::format("{} ({})", library.path,
+                                               base_name(library.path).starts_with("libnccl") ? nccl_version(version)
                                                                                               : cuda_version(version)));
   }
   return names;
 }
 
-void check_ranks(Diagnosis& diagnosis) {
-  for (const Communicator& communicator : diagnosis.job.communicators) {
+void check_ranks(const Analysis& analysis, Findings& found) {
+  for (const Communicator& communicator : analysis.job.communicators) {
     const auto failed = [](const Member* member) {
-      return member->record.result != 0 || member->record.state == wire::CommunicatorState::kFailed;
+      return member->error != 0 || member->state == MemberState::kFailed;
     };
     if (std::none_of(communicator.members.begin(), communicator.members.end(), failed)) continue;
-    std::map<uint32_t, Members> by_version;
+    std::map<int, Members> by_version;
     for (const Member* member : communicator.members) {
       if (const Libraries copies = copies_of(*member->process, "libnccl"); copies.size() == 1)
         by_version[copies.front().version].push_back(member);
@@ -46,7 +56,7 @@ void check_ranks(Diagnosis& diagnosis) {
     Finding finding{.category = Category::kConfig,
                     .summary = "the ranks run different versions of NCCL, which refuse to work together",
                     .fix = "give all ranks the same environment or container image",
-                    .place = {fewest->second.front()->process, fewest->second.front()->record.site}};
+                    .place = {fewest->second.front()->process, fewest->second.front()->site}};
     std::vector<std::string> libraries;
     for (const auto& [version, members] : by_version) {
       libraries.push_back(describe_copies(copies_of(*members.front()->process, "libnccl")).front());
@@ -55,56 +65,73 @@ void check_ranks(Diagnosis& diagnosis) {
     for (const Member* member : fewest->second) {
       if (fewest->second.size() < most->second.size()) finding.culprits.push_back({member->process});
     }
-    for (const Member* member : communicator.members) {
-      if (const Incident* incident = diagnosis.open_incident(*member->process)) diagnosis.claim(*incident);
-      diagnosis.account_for(*member->process);
-    }
+    finding.explains = everything_on(communicator);
     finding.data = {{"libraries", libraries}};
-    return diagnosis.report(finding);
+    return found.push_back(finding);
   }
 }
 
 // Several runtimes in one process are common and legal, so copies count only beside a failure that they can cause.
-void check_process(Diagnosis& diagnosis, const OpenIncident& open) {
-  const auto& [process, incident] = open;
-  constexpr std::string_view kUndefined = "undefined symbol: ";
+void check_process(const Failing& failing, Findings& found) {
+  const auto& [process, incident] = failing;
   Finding finding{.confidence = Confidence::kProbable, .category = Category::kConfig};
   Libraries copies;
-  if (const size_t at = incident.message().find(kUndefined); at != std::string_view::npos) {
-    const std::string_view rest = slice(incident.message(), at + kUndefined.size());
-    const std::string_view symbol = slice(rest, 0, rest.find_first_of(" ,\n"));
-    const std::string_view prefix = symbol.starts_with("nccl")   ? "libnccl"
-                                    : symbol.starts_with("cuda") ? "libcudart"
-                                    : symbol.starts_with("__nv") ? "libnvJitLink"
-                                                                 : "libcu";
+  if (incident.failure() != nullptr && !incident.failure()->missing_symbol.empty()) {
+    const std::string& symbol = incident.failure()->missing_symbol;
+    const std::string_view prefix = library_that_defines(symbol);
     copies = copies_of(process, prefix);
-    if (copies.empty() || (prefix == "libcu" && !symbol.starts_with("cu"))) return;
+    if (prefix.empty() || copies.empty()) return;
     finding.summary = fmt::format("{} lacks {}, so it is probably not the copy that the program was built for",
-                                  base_name(copies.front().tail), symbol);
+                                  base_name(copies.front().path), symbol);
     finding.evidence.push_back(first_line(incident.message()));
   } else if (incident.call != nullptr) {
-    const Event& call = *incident.call;
+    const Call& call = *incident.call;
     const bool foreign_handle = call.is_nccl() ? call.result == nccl_result::kInvalidArgument
                                                : call.result == cuda_result::kInvalidDeviceFunction;
     copies = copies_of(process, call.is_nccl() ? "libnccl" : "libcudart");
     if (!foreign_handle || copies.size() < 2) return;
     finding.summary = fmt::format("{} copies of {} are loaded, and one was probably given a handle made by another",
                                   copies.size(), call.is_nccl() ? "NCCL" : "the CUDA runtime");
-    finding.evidence.push_back(fmt::format("{} returned {}", describe(process.trace, call), result_name(call)));
+    finding.evidence.push_back(outcome_of(process, call));
   } else {
     return;
   }
   finding.evidence.push_back(fmt::format("loaded: {}", join(describe_copies(copies), ", ", 4)));
-  finding.fix =
-      "keep one copy, the one that came with the framework; take other CUDA and NCCL folders out of LD_LIBRARY_PATH "
-      "and LD_PRELOAD";
+  finding.fix = kKeepOneCopy;
   finding.data = {{"libraries", describe_copies(copies)}};
-  diagnosis.report(open, finding);
+  found.push_back(about(failing, finding));
 }
 
-void check(Diagnosis& diagnosis) {
-  check_ranks(diagnosis);
-  for (const OpenIncident& open : diagnosis.open_incidents()) check_process(diagnosis, open);
+// The job went on only because the shim has a function of that name, so whatever it did next follows from this.
+void check_imports(const Analysis& analysis, const Process& process, Findings& found) {
+  if (process.missing_imports.empty()) return;
+  const MissingImport& missing = process.missing_imports.front();
+  const Libraries copies = copies_of(process, library_that_defines(missing.symbol));
+  Finding finding{.category = Category::kConfig,
+                  .summary = fmt::format("{} needs {}, which {}", base_name(missing.importer), missing.symbol,
+                                         copies.empty() ? "no loaded library has"
+                                                        : fmt::format("{} lacks", base_name(copies.front().path))),
+                  .fix = kKeepOneCopy,
+                  .place = {&process, missing.site}};
+  finding.evidence.push_back(fmt::format("without gputrace, {} would have failed with \"undefined symbol: {}\"",
+                                         missing.was_called ? "this call" : "loading it", missing.symbol));
+  if (!copies.empty()) finding.evidence.push_back(fmt::format("loaded: {}", join(describe_copies(copies), ", ", 4)));
+  finding.culprits.push_back({&process});
+  finding.data = {{"libraries", describe_copies(copies)}};
+  finding.merge_key = missing.symbol;
+  if (process.ended()) finding.explains.standstills.push_back(&process);
+  for (const Failing& failing : analysis.own_incidents()) {
+    if (&failing.process == &process) finding.explains.incidents.push_back(&failing.incident);
+  }
+  found.push_back(finding);
+}
+
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const auto& process : analysis.job.processes) check_imports(analysis, *process, found);
+  check_ranks(analysis, found);
+  for (const Failing& failing : analysis.own_incidents()) check_process(failing, found);
+  return found;
 }
 
 }  // namespace
@@ -118,6 +145,7 @@ extern const Rule kLibraryConflict{
     .example = "LD_LIBRARY_PATH puts an old libnccl.so.2 before PyTorch's own: \"undefined symbol: ncclCommRegister\".",
     .fix = "Keep the copy that came with the framework, on all ranks.",
     .data = "libraries",
+    .depth = Depth::kSetUp,
     .check = check};
 
 }  // namespace gputrace

@@ -1,20 +1,21 @@
-#include "analyzers/describe/ordinals.hpp"
-#include "analyzers/model/device_mask.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/device_mask.hpp"
+#include "analyzers/rules/shared/ordinals.hpp"
 
 namespace gputrace {
 namespace {
 
-void check(Diagnosis& diagnosis) {
-  for (const auto& process : diagnosis.job.processes) {
-    const wire::Initialisation* start = process->start();
-    if (start == nullptr || start->mask == 0) continue;
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const auto& process : analysis.job.processes) {
+    const CudaStart* start = process->start();
+    if (start == nullptr || !start->mask) continue;
     if (start->result != 0 && start->result != cuda_result::kNoDevice && start->result != cuda_result::kInvalidDevice)
       continue;
-    const std::string_view mask = process->trace.text(start->mask);
+    const std::string_view mask = *start->mask;
     const MaskReading reading = read_mask(mask, process->physical);
     // The driver has the last word on what a value means.
-    const bool machine_has_none = start->inventory_complete != 0 && process->physical.empty();
+    const bool machine_has_none = start->lists_all_gpus && process->physical.empty();
     if (reading.problem.empty() || process->devices.size() == reading.meant.size() || machine_has_none) continue;
 
     std::vector<std::string> usable;
@@ -31,23 +32,24 @@ void check(Diagnosis& diagnosis) {
                                   reading.meant.size(), reading.problem);
     if (!process->devices.empty())
       finding.evidence.push_back(fmt::format("CUDA took {}", ordinal_map(process->devices)));
-    const bool has_better = !usable.empty() && join(usable, ",", wire::kMaxDevices) != mask;
-    finding.fix = has_better ? fmt::format("write CUDA_VISIBLE_DEVICES={}", join(usable, ",", wire::kMaxDevices))
+    const bool has_better = !usable.empty() && join(usable, ",", kMostDevices) != mask;
+    finding.fix = has_better ? fmt::format("write CUDA_VISIBLE_DEVICES={}", join(usable, ",", kMostDevices))
                              : "list numbers or UUIDs that `nvidia-smi -L` shows here, separated by commas";
     finding.data = {{"mask", mask}, {"device_count", process->devices.size()}, {"meant", reading.meant}};
-    for (const auto& change : process->trace.all<wire::MaskChange>()) {
-      if (change.value == start->mask && change.ticks < start->ticks) finding.place = {process.get(), change.site};
+    for (const auto& change : process->mask_changes) {
+      if (change.value == start->mask && change.time_ns < start->time_ns) finding.place = {process.get(), change.site};
     }
-    const Incident* incident = diagnosis.open_incident(*process);
+    const Incident* incident = own_incident(*process);
     const auto bad = incident != nullptr ? bad_ordinal({*process, *incident}) : std::nullopt;
     if (!bad || static_cast<size_t>(bad->ordinal) >= reading.meant.size()) {
-      diagnosis.report(finding);
+      found.push_back(finding);
       continue;
     }
     finding.severity = Severity::kError;
     finding.evidence.push_back(bad->evidence);
-    diagnosis.report({*process, *incident}, finding);
+    found.push_back(about({*process, *incident}, finding));
   }
+  return found;
 }
 
 }  // namespace
@@ -60,6 +62,7 @@ extern const Rule kMaskMalformed{
     .example = "CUDA_VISIBLE_DEVICES=0-3 shows one GPU; [0,1] or a value with its quotes in it shows none.",
     .fix = "Write the plain list: CUDA_VISIBLE_DEVICES=0,1,2,3.",
     .data = "mask, device_count, meant",
+    .depth = Depth::kSetUp,
     .check = check};
 
 }  // namespace gputrace

@@ -1,140 +1,246 @@
 #include <algorithm>
 
-#include "analyzers/describe/ranks.hpp"
-#include "analyzers/describe/suspects.hpp"
-#include "analyzers/model/incidents.hpp"
-#include "analyzers/model/threads.hpp"
-#include "analyzers/rule.hpp"
-#include "analyzers/rules/missing_rank_stacks.hpp"
+#include "analyzers/blame/habits.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/absentees.hpp"
+#include "analyzers/rules/shared/suspects.hpp"
 
 namespace gputrace {
 namespace {
 
-// The ranks at the end of the chain: waited for, and not waiting themselves.
-Processes find_roots(const Diagnosis& diagnosis) {
-  std::set<const Process*> waiting;
-  for (const Wait& wait : diagnosis.waits) {
-    for (const Wait::Waiter& waiter : wait.waiters) waiting.insert(waiter.member->process);
-  }
-  std::set<const Process*> roots;
-  for (const Wait& wait : diagnosis.waits) {
-    if (diagnosis.accounted_for.contains(wait.waiters.front().member->process)) continue;
-    for (const Process* process : wait.absent) {
-      // One that is stuck in a collective which all have called is the stalled-collective rule's business.
-      const bool stuck_in_nccl =
-          std::any_of(process->unfinished.begin(), process->unfinished.end(),
-                      [](const Unfinished& operation) { return operation.awaited && operation.blocks_host; });
-      if (!waiting.contains(process) && !stuck_in_nccl && !diagnosis.accounted_for.contains(process) &&
-          !is_victim_of_wait(*process))
-        roots.insert(process);
-    }
-  }
-  Processes sorted(roots.begin(), roots.end());
-  std::sort(sorted.begin(), sorted.end(), [](const Process* a, const Process* b) { return a->rank < b->rank; });
-  return sorted;
+// Where its main thread was seen after its last call, if it was.
+const Sighting::Thread* present_place(const Process& process) {
+  const bool is_current =
+      process.sighting && (process.sighting->by_attach || process.sighting->taken_ns > process.last_progress_ns());
+  return is_current ? process.sighting->main_thread() : nullptr;
 }
 
-void add_last_place(const Diagnosis& diagnosis, const Process& process, Finding& finding) {
-  const Event* last = last_call(process);
-  if (last == nullptr) return;
-  const std::string place = diagnosis.where(process, last->site);
-  finding.place = {&process, last->site};
-  finding.evidence.push_back(
-      last->returned() ? fmt::format("{} was last seen at {}, in {}; it has not called CUDA or NCCL since",
-                                     name_of(process), place, describe(process.trace, *last))
-                       : fmt::format("{} is inside {} at {}", name_of(process), describe(process.trace, *last), place));
-  finding.data.emplace_back("last_seen_at", place);
-  int64_t last_collective_ns = 0;
-  for (const Member& member : process.members) {
-    if (!member.collectives.empty())
-      last_collective_ns = std::max(last_collective_ns, member.collectives.back().called_ns);
-  }
-  if (const std::string caught = caught_before(diagnosis, process, last_collective_ns, INT64_MAX); !caught.empty())
-    finding.evidence.push_back(caught);
+std::vector<Absentee> living_roots(const Analysis& analysis) {
+  const Processes departed = departed_absentees(analysis);
+  std::vector<Absentee> roots = analysis.waits.absentees();
+  std::erase_if(roots, [&](const Absentee& root) {
+    const bool has_left = is_gone(*root.process) || std::ranges::count(departed, root.process) != 0;
+    return !root.held_up_for_long || (has_left && !root.came_too_late);
+  });
+  // One that is known to be missed outweighs those who only may be.
+  if (!std::ranges::all_of(roots, &Absentee::is_one_of_several))
+    std::erase_if(roots, [](const Absentee& root) { return root.is_one_of_several; });
+  return roots;
 }
 
-Finding blame(const Diagnosis& diagnosis, const Processes& roots) {
-  Finding finding{.fix =
-                      "find out what it does after that line (a branch that only it takes, slow data, a lock); every "
-                      "rank must reach every collective"};
-  if (const Process& root = *roots.front(); !main_thread(root.trace)) {
-    finding.fix +=
-        root.state == State::kRunning
-            ? fmt::format("; `gputrace attach {}` on {} shows where it is now", root.identity().pid, root.host())
-            : "; while a job hangs, `gputrace attach PID` shows where each rank is";
+// A rank that waits in Gloo or the store looks like one that is stuck, unless its stack was seen. So a root is proven
+// only if there is nobody whom it could be waiting for in that way, such as a rank that has left.
+bool could_be_waiting_unseen(const Analysis& analysis, const Processes& roots, const std::vector<Waiter>& waiters) {
+  if (std::ranges::all_of(roots, [](const Process* root) { return present_place(*root) != nullptr; })) return false;
+  std::set<const Process*> accounted(roots.begin(), roots.end());
+  for (const Waiter& waiter : waiters) accounted.insert(waiter.process);
+  const auto is_unaccounted = [&](const auto& entry) {
+    return !accounted.contains(entry.second) && !entry.second->was_replaced;
+  };
+  const Process& first = *roots.front();
+  if (roots.size() > 1 || !first.rank) return roots.size() > 1;
+  const World& world = analysis.job.worlds[first.world];
+  return !world.complete() || std::ranges::any_of(world.by_rank, is_unaccounted);
+}
+
+void add_places(const Analysis& analysis, const Process& process, Finding& finding) {
+  std::string last_seen_at;
+  if (const Call* last = process.last_call(); last != nullptr && process.provenance.shows_history) {
+    last_seen_at = analysis.where(process, last->site);
+    finding.place = {&process, last->site};
+    finding.evidence.push_back(
+        last->returned
+            ? fmt::format("{} was last seen at {}, in {}; it has not called CUDA or NCCL since", name_of(process),
+                          last_seen_at, describe(process, *last))
+            : fmt::format("{} is inside {} at {}", name_of(process), describe(process, *last), last_seen_at));
+    const int64_t since_ns = std::max(previous_operation_ns(process, INT64_MAX), last->begin_ns - kSecond);
+    if (const Caught caught = caught_between(process, since_ns, process.signalled_ns.value_or(INT64_MAX)))
+      finding.evidence.push_back(describe(analysis, process, caught));
   }
-  for (const Process* process : roots)
-    finding.culprits.push_back(
-        {process, process->members.empty() ? wire::kNoDevice : process->members.front().record.device});
-  add_last_place(diagnosis, *roots.front(), finding);
-  add_present_place(diagnosis, *roots.front(), finding);
+  const Sighting::Thread* thread = present_place(process);
+  if (thread != nullptr && analysis.locator.location(process, thread->site)) {
+    const std::string place = analysis.where(process, thread->site);
+    finding.place = {&process, thread->site};
+    finding.evidence.push_back(
+        fmt::format("{} {} at {}", name_of(process), process.ended() ? "was then" : "is now", place));
+    if (last_seen_at.empty()) last_seen_at = place;
+  }
+  if (!last_seen_at.empty()) finding.data.emplace_back("last_seen_at", last_seen_at);
+}
+
+std::string remedy(const Process& root) {
+  if (is_stopped(root))
+    return fmt::format(
+        "find out what stopped it, such as a debugger or a read from the terminal in the background; `kill -CONT {}` "
+        "on {} lets it go on",
+        root.pid, root.host);
+  constexpr std::string_view kReasons =
+      "(a branch that only it takes, slow data, a lock); every rank must reach every collective";
+  if (present_place(root) != nullptr) return fmt::format("find out what keeps it there {}", kReasons);
+  return fmt::format("find out what it does after its last call {}; {}", kReasons,
+                     root.state == State::kRunning
+                         ? fmt::format("`gputrace attach {}` on {} shows where it is now", root.pid, root.host)
+                         : "while a job hangs, `gputrace attach PID` shows where each rank is");
+}
+
+// "ranks 0, 2-3 wait at train.py:33; rank 1 is at train.py:30, and probably what the wait is for"
+std::string summary_from_stacks(const Analysis& analysis, const Processes& roots, const std::vector<Waiter>& waiters) {
+  std::map<std::string, Processes> waiting, elsewhere;
+  for (const Waiter& waiter : waiters)
+    waiting[analysis.where(*waiter.process, waiter.wait->site)].push_back(waiter.process);
+  for (const Process* root : roots) {
+    const Sighting::Thread* thread = present_place(*root);
+    elsewhere[analysis.where(*root, thread != nullptr ? thread->site : Site{})].push_back(root);
+  }
+  const auto clauses = [](const std::map<std::string, Processes>& groups, std::string_view singular,
+                          std::string_view plural) {
+    std::vector<std::string> parts;
+    parts.reserve(groups.size());
+    for (const auto& [place, processes] : groups)
+      parts.push_back(fmt::format("{} {} at {}", names_of(processes),
+                                  in_rank_order(processes).size() == 1 ? singular : plural, place));
+    return join(parts, "; ", 3);
+  };
+  return fmt::format("{}; {}, and probably what the wait is for", clauses(waiting, "waits", "wait"),
+                     clauses(elsewhere, "is", "are"));
+}
+
+// In a process with a thread for each GPU, it is some of the threads that are missed.
+Members late_threads(const Gathering* gathering, const Process& root) {
+  if (gathering == nullptr || gathering->kind != Gathering::Kind::kCollective) return {};
+  Members own = gathering->communicator->members;
+  std::erase_if(own, [&](const Member* member) { return member->process != &root; });
+  if (own.size() < 2) return {};
+  std::erase_if(own, [&](const Member* member) {
+    return member->collective_count >= gathering->parties.front().operation->sequence;
+  });
+  return own;
+}
+
+std::string summary_of(const Absentee& first, const Processes& roots, const Gathering* nearest, bool timed_out,
+                       Stop stop) {
+  std::string subject = nearest != nullptr ? subject_of(*nearest) : "a collective";
+  if (nearest != nullptr && nearest->kind == Gathering::Kind::kTransfer)
+    subject = fmt::format("{}'s {}", name_of(*leading_party(*nearest).process), subject);
+  const bool alone = roots.size() == 1;
+  std::string who = names_of(roots);
+  if (const Members threads = late_threads(nearest, *first.process); alone && !threads.empty())
+    who = fmt::format("the thread of {} for {}", who, gpu_name(*first.process, threads.front()->device));
+  const Fate fate = first.process->fate;
+  if (is_stopped(*first.process))
+    return fmt::format("{} {} stopped by a signal or a debugger, and the others wait", name_of(*first.process),
+                       first.process->ended() ? "was" : "is");
+  if (first.came_too_late) return fmt::format("{} reached {} only after the others had given up", who, subject);
+  if (fate == Fate::kUnknown || (fate == Fate::kVanished && stop == Stop::kNone))
+    return fmt::format("{} {} not joined {}, and may be busy, stuck or dead", who, alone ? "has" : "have", subject);
+  if (timed_out) return fmt::format("{} {} alive, but never joined {}", who, alone ? "was" : "were", subject);
+  if (first.process->ended())
+    return fmt::format("{} had not joined {} when the job was stopped, and {} probably stuck or busy elsewhere", who,
+                       subject, alone ? "was" : "were");
+  // A checkpoint or a validation on one rank looks just like this.
+  return fmt::format("{} {} alive, but {} not yet joined {}; {} may only be busy", who, alone ? "is" : "are",
+                     alone ? "has" : "have", subject, alone ? "it" : "they");
+}
+
+// In a process with a thread for each GPU, the waiters may all be the root's own threads.
+const Gathering* nearest_gathering(const Analysis& analysis, const WaitGraph::Fallout& fallout, const Process& root) {
+  if (!fallout.gatherings.empty()) return fallout.gatherings.front();
+  for (const Gathering* gathering : analysis.waits.missed_gatherings()) {
+    if (std::ranges::count(gathering->absent, &root) != 0) return gathering;
+  }
+  return nullptr;
+}
+
+Finding absence_of(const Analysis& analysis, const std::vector<Absentee>& absentees) {
+  Processes roots;
+  std::ranges::transform(absentees, std::back_inserter(roots), &Absentee::process);
+  const Absentee& first = absentees.front();
+  const WaitGraph::Fallout fallout = analysis.waits.waiting_for(roots);
+  const Gathering* nearest = nearest_gathering(analysis, fallout, *first.process);
+  const bool timed_out = analysis.timed_out(fallout.waiters) || first.process->gave_up_ns;
+  const bool is_certain = std::ranges::all_of(absentees, [](const Absentee& root) {
+    return root.is_certain && root.process->fate != Fate::kUnknown && root.process->fate != Fate::kVanished &&
+           !root.came_too_late;
+  });
+  Finding finding{
+      .severity = timed_out ? Severity::kError : Severity::kWarning,
+      .confidence = proven_if(timed_out && is_certain && !could_be_waiting_unseen(analysis, roots, fallout.waiters)),
+      .summary = summary_of(first, roots, nearest, timed_out, analysis.job.stop),
+      .fix = remedy(*first.process),
+      .explains = {.standstills = roots}};
+
+  const bool all_were_seen =
+      std::ranges::all_of(roots, [](const Process* root) { return present_place(*root) != nullptr; });
+  const bool lacks_ranks = !std::ranges::all_of(analysis.job.worlds, &World::complete);
+  const bool is_from_stacks = nearest != nullptr && nearest->kind == Gathering::Kind::kUnseen && all_were_seen;
+  const bool is_a_guess =
+      nearest != nullptr && !nearest->absent_are_certain && (first.is_one_of_several || lacks_ranks) && !is_from_stacks;
+  if (is_from_stacks) {
+    finding.summary = summary_from_stacks(analysis, roots, fallout.waiters);
+    finding.evidence.emplace_back(
+        "this comes from stacks alone; under `gputrace run` the collective would be known too");
+  } else if (is_a_guess ||
+             (nearest != nullptr && nearest->kind == Gathering::Kind::kHost && timed_out && !first.came_too_late)) {
+    const Gathering::Party& party = leading_party(*nearest);
+    finding.summary = fmt::format("{} {} at {}, probably for {}{}{}", names_of(processes_of(nearest->waiters)),
+                                  timed_out ? "gave up waiting" : "waited", analysis.where(*party.process, party.site),
+                                  roots.size() > 1 ? "one of " : "", names_of(roots),
+                                  lacks_ranks ? " or a rank that left no trace" : "");
+    finding.place = {party.process, party.site};
+  }
+  if (nearest != nullptr && nearest->kind == Gathering::Kind::kHost) {
+    const Incident* timeout = leading_party(*nearest).process->incident_of(Incident::Kind::kTimeout);
+    if (timeout != nullptr && !timeout->message().empty())
+      finding.evidence.push_back(fmt::format("the wait was outside NCCL: {}", first_line(timeout->message(), 160)));
+  }
+  if (is_a_guess) {
+    finding.fix = "look at what those ranks were doing; every rank must reach this call";
+    return finding;
+  }
+  for (const Process* root : roots) {
+    const Members threads = late_threads(nearest, *root);
+    finding.culprits.push_back(threads.empty() ? as_culprit(*root) : Culprit{root, threads.front()->device});
+  }
+  add_places(analysis, *first.process, finding);
   return finding;
 }
 
-void check_nccl_waits(Diagnosis& diagnosis) {
-  const Processes roots = find_roots(diagnosis);
-  if (roots.empty()) return;
-  const std::vector<const Wait*> waits = claim_waits_on(diagnosis, roots);
-  if (Finding* cause = diagnosis.error_blaming(*roots.front())) return add_waits(diagnosis, waits, *cause);
-  Finding finding = blame(diagnosis, roots);
-  // In a live job the rank may yet arrive.
-  const bool over = std::any_of(waits.begin(), waits.end(), [](const Wait* wait) {
-    return wait->timed_out || wait->waiters.front().member->process->ended();
-  });
-  const std::string what =
-      waits.front()->operation != nullptr ? describe(*waits.front()->operation) : "the creation of a communicator";
-  const bool alone = roots.size() == 1;
-  finding.severity = over ? Severity::kError : Severity::kWarning;
-  finding.confidence = proven_if(over);
-  finding.summary = over
-                        ? fmt::format("{} {} alive, but never joined {}", names_of(roots), alone ? "was" : "were", what)
-                        : fmt::format("{} {} alive and {} not joined {}; {} probably stuck elsewhere", names_of(roots),
-                                      alone ? "is" : "are", alone ? "has" : "have", what, alone ? "it is" : "they are");
-  if (roots.front()->state == State::kUnknown)
-    finding.summary = fmt::format("{} {} not joined {}, and {} probably stuck elsewhere or dead", names_of(roots),
-                                  alone ? "has" : "have", what, alone ? "is" : "are");
-  add_waits(diagnosis, waits, finding);
-  diagnosis.report(finding);
-}
-
-// Gloo and the rendezvous store are out of the shim's sight. A rank that timed out there is still only a victim.
-void check_other_timeouts(Diagnosis& diagnosis) {
-  Processes victims, others;
-  for (const auto& process : diagnosis.job.processes) {
-    if (!process->rank || diagnosis.accounted_for.contains(process.get())) continue;
-    const bool waits_in_nccl = std::any_of(process->unfinished.begin(), process->unfinished.end(),
-                                           [](const Unfinished& operation) { return operation.awaited; });
-    if (waits_in_nccl) return;
-    const Incident* incident = diagnosis.open_incident(*process);
-    if (incident != nullptr && is_victim_of_wait(*process))
-      victims.push_back(process.get());
-    else if (incident == nullptr)
-      others.push_back(process.get());
+// All that can be seen have come, so the rest is with those that cannot, or with the transport.
+std::optional<Finding> absence_out_of_sight(const Analysis& analysis) {
+  std::vector<Waiter> waiters;
+  const Gathering* gathering = nullptr;
+  for (const Stall& stall : analysis.waits.stalls()) {
+    if (stall.gathering == nullptr) return std::nullopt;
+    if (!may_wait_for_untraced(analysis, stall)) continue;
+    waiters.push_back(stall.waiter);
+    if (gathering == nullptr) gathering = stall.gathering;
   }
-  if (victims.empty()) return;
-  const Process& victim = **std::min_element(victims.begin(), victims.end(), [](const Process* a, const Process* b) {
-    return a->incidents.front().time_ns < b->incidents.front().time_ns;
-  });
-  const Incident& incident = victim.incidents.front();
-  Finding finding = others.size() == 1
-                        ? blame(diagnosis, others)
-                        : Finding{.fix = "look at what the other ranks were doing; every rank must reach this call",
-                                  .place = {&victim, incident.site()}};
-  finding.confidence = Confidence::kProbable;
-  finding.summary = fmt::format(
-      "{} gave up waiting at {}, probably for {}", names_of(victims), diagnosis.where(victim, incident.site()),
-      others.empty() ? "a rank that left no trace" : (others.size() == 1 ? "" : "one of ") + names_of(others));
-  finding.evidence.insert(finding.evidence.begin(),
-                          fmt::format("the wait was outside NCCL: {}", first_line(incident.message(), 160)));
-  finding.data.emplace_back("waiting_ranks", ranks_of(victims));
-  for (const Process* process : victims) diagnosis.account_for(*process);
-  diagnosis.report(finding);
+  if (gathering == nullptr) return std::nullopt;
+  const Processes waiting = processes_of(waiters);
+  const Gathering::Party& party = gathering->parties.front();
+  Finding finding{.severity = analysis.timed_out(waiters) ? Severity::kError : Severity::kWarning,
+                  .confidence = Confidence::kProbable,
+                  .category = Category::kUnknown,
+                  .summary = fmt::format("{} {} {} in {}, probably for a rank that left no trace here",
+                                         names_of(waiting), analysis.timed_out(waiters) ? "gave up after" : "waited",
+                                         duration(longest_wait(waiters)), subject_of(*gathering)),
+                  .fix = "bring the other hosts' traces here with `gputrace pack`, and report on all of them together",
+                  .place = {party.process, party.site},
+                  .explains = {.standstills = waiting}};
+  if (!gathering->untraced.empty()) {
+    finding.evidence.push_back(
+        fmt::format("there is no trace of {} {} of {}", gathering->untraced.size() == 1 ? "member" : "members",
+                    ranges(gathering->untraced), communicator_name(analysis.locator, *gathering->communicator)));
+  }
+  return finding;
 }
 
-void check(Diagnosis& diagnosis) {
-  check_nccl_waits(diagnosis);
-  check_other_timeouts(diagnosis);
-  check_waiting_stacks(diagnosis);
+Findings check(const Analysis& analysis) {
+  Findings found;
+  const std::vector<Absentee> roots = living_roots(analysis);
+  if (!roots.empty()) found.push_back(absence_of(analysis, roots));
+  if (auto finding = absence_out_of_sight(analysis)) found.push_back(std::move(*finding));
+  return found;
 }
 
 }  // namespace
@@ -142,12 +248,16 @@ void check(Diagnosis& diagnosis) {
 extern const Rule kMissingRank{
     .name = "missing-rank",
     .meaning =
-        "The others wait for a rank that is alive, but somewhere else. Waits are followed across communicators to the "
-        "rank at their root. In a live job this is a warning after 5 s, since the rank may yet arrive; it is an error "
-        "once the wait has ended in a timeout or a kill.",
+        "The others wait for a rank that is alive, but somewhere else. Waits are followed across communicators, Gloo "
+        "and kernels that wait for their peers, to the rank at their root. After 5 s this is a warning, since the rank "
+        "may yet arrive, and it stays one if the job is stopped from outside. A timeout makes it an error. If the rank "
+        "is one of several, or left no trace, nobody is accused.",
     .example = "Rank 0 alone runs a long validation or hangs in its data loader, while the others wait in all_reduce.",
     .fix = "Look at what that rank does after the line where it was last seen.",
     .data = "last_seen_at, waiting_ranks",
+    .depth = Depth::kAbsence,
+    .means_hang = true,
+    .needs_history = false,
     .check = check};
 
 }  // namespace gputrace

@@ -1,78 +1,91 @@
 #include <algorithm>
 
-#include "analyzers/describe/ranks.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 namespace {
 
-// NCCL names the other end in its messages, which frameworks quote: "... remote peer node3<51234>".
-std::string peer_in(std::string_view message) {
-  for (const std::string_view marker : {"remote peer ", "from peer ", "Connect to ", "connect to "}) {
-    if (const size_t at = message.find(marker); at != std::string_view::npos) {
-      const std::string_view rest = slice(message, at + marker.size());
-      return first_line(slice(rest, 0, rest.find_first_of(" <\n")), 80);
+std::vector<Failing> failures_with(const Job& job, int32_t result) {
+  std::vector<Failing> failures;
+  for (const auto& process : job.processes) {
+    for (const Incident& incident : process->incidents) {
+      if (incident.nccl_returned(result) && incident.kind != Incident::Kind::kSecondHand)
+        failures.push_back({*process, incident});
     }
   }
-  return "";
+  return failures;
 }
 
-void check(Diagnosis& diagnosis) {
-  std::vector<OpenIncident> own, remote;
-  for (const OpenIncident& open : diagnosis.open_incidents()) {
-    const Event* call = open.incident.call;
-    if (call != nullptr && call->is_nccl() && call->result == nccl_result::kSystemError) own.push_back(open);
-    if (call != nullptr && call->is_nccl() && call->result == nccl_result::kRemoteError) remote.push_back(open);
-  }
-  const std::vector<OpenIncident>& leading = own.empty() ? remote : own;
-  if (leading.empty()) return;
-  const auto& [process, incident] = leading.front();
+// A rank that fails, or gives up a wait, closes its connections, and the others then see them break.
+bool follows_a_departure(const Job& job, const Failing& failing) {
+  return std::ranges::any_of(job.processes, [&](const auto& process) {
+    const int64_t by_ns = job_time(failing.process, failing.incident.time_ns) + kSecond / 2;
+    const bool had_failed = process->rank && process->own_failure() != nullptr && failed_by(*process) < by_ns;
+    return had_failed || (process->gave_up_ns && job_time(*process, *process->gave_up_ns) < by_ns);
+  });
+}
+
+Findings check(const Analysis& analysis) {
+  const std::vector<Failing> own = failures_with(analysis.job, nccl_result::kSystemError);
+  const std::vector<Failing> remote = failures_with(analysis.job, nccl_result::kRemoteError);
+  const std::vector<Failing>& leading = own.empty() ? remote : own;
+  if (leading.empty()) return {};
+  const Failing& first = *std::ranges::min_element(
+      leading, {}, [](const Failing& one) { return job_time(one.process, one.incident.time_ns); });
+  const auto& [process, incident] = first;
+  if (incident.kind != Incident::Kind::kOwn && follows_a_departure(analysis.job, first)) return {};
+
+  const bool is_own = incident.kind == Incident::Kind::kOwn;
+  // A peer whose end nobody recorded may have died first.
+  const bool sees_all_peers = std::ranges::all_of(analysis.job.worlds, &World::complete) &&
+                              std::ranges::none_of(analysis.job.processes, [](const auto& other) {
+                                return other->rank && (other->fate == Fate::kVanished || other->fate == Fate::kUnknown);
+                              });
+  Finding finding{.severity = incident.severity,
+                  .confidence = proven_if(is_own && sees_all_peers && leading.size() == 1),
+                  .category = Category::kNetwork,
+                  .place = {&process, incident.site()}};
   Processes affected;
-  Finding finding{
-      .confidence = proven_if(!own.empty()), .category = Category::kNetwork, .place = {&process, incident.site()}};
-  for (const OpenIncident& open : leading) {
-    affected.push_back(&open.process);
-    finding.culprits.push_back({&open.process});
+  for (const Failing& failing : leading) {
+    affected.push_back(&failing.process);
+    // The end that reports a remote error is not the one where it happened.
+    if (is_own && failing.incident.kind == Incident::Kind::kOwn) finding.culprits.push_back({&failing.process});
+    finding.explains.incidents.push_back(&failing.incident);
   }
-  for (const auto* incidents : {&own, &remote}) {
-    for (const OpenIncident& open : *incidents) diagnosis.claim(open.incident);
-  }
-  const std::string peer = peer_in(incident.message());
+  if (finding.severity == Severity::kError) finding.explains.standstills = affected;
+  const std::string peer = incident.failure() != nullptr ? incident.failure()->peer : "";
   const std::vector<std::string> settings = transport_settings(process);
-  finding.summary = own.empty() ? fmt::format("{} lost the connection to {}, probably through the network",
-                                              names_of(affected), peer.empty() ? "another rank" : peer)
-                                : fmt::format("NCCL's transport failed on {} ({}){}", names_of(affected),
-                                              process.host(), peer.empty() ? "" : ", talking to " + peer);
+  finding.summary = is_own ? fmt::format("NCCL's transport failed on {} ({}){}", names_of(affected), process.host,
+                                         peer.empty() ? "" : ", talking to " + peer)
+                           : fmt::format("{} lost the connection to {}, probably through the network",
+                                         names_of(affected), peer.empty() ? "another rank" : peer);
   finding.evidence = {
-      fmt::format("{} gave {}", describe(process.trace, *incident.call), result_name(*incident.call)),
+      fmt::format("{} gave {}", describe(process, *incident.call), result_name(*incident.call)),
       settings.empty() ? "no NCCL transport variable is set" : fmt::format("NCCL settings: {}", join(settings))};
   finding.fix = fmt::format(
       "check the links, NCCL_SOCKET_IFNAME and the size of /dev/shm on {}; NCCL_DEBUG=WARN shows the system call that "
       "failed",
-      process.host());
-  finding.data = {{"host", process.host()},
+      process.host);
+  finding.data = {{"host", process.host},
                   {"peer", peer.empty() ? Fact::Value() : Fact::Value(peer)},
                   {"result", incident.call->result},
                   {"settings", settings}};
-  for (const Process* failed : affected) {
-    for (const Member& member : failed->members) {
-      if (member.record.result == 0 && failed != &process) continue;
-      for (const Member* other : member.communicator->members) diagnosis.account_for(*other->process);
-    }
-    if (diagnosis.accounted_for.size() >= diagnosis.job.processes.size()) break;
-  }
-  add_waits(diagnosis, claim_waits_on(diagnosis, affected), finding);
-  diagnosis.report(finding);
+  return {finding};
 }
 
 }  // namespace
 
 extern const Rule kNetworkError{
     .name = "network-error",
-    .meaning = "NCCL reported a system or remote error, and no rank's death explains it. The category is `network`.",
+    .meaning =
+        "NCCL reported a system or remote error, no rank's death or timeout explains it, and the job did not go on "
+        "with "
+        "a new communicator. The category is `network`. A rank that only saw the other end go is not accused.",
     .example = "An InfiniBand link flaps, and one rank gets ncclRemoteError.",
     .fix = "Check the network and shared memory on the host that the finding names.",
     .data = "host, peer, result, settings, waiting_ranks",
+    .depth = Depth::kTransport,
+    .needs_history = false,
     .check = check};
 
 }  // namespace gputrace

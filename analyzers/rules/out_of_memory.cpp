@@ -1,16 +1,16 @@
 #include <algorithm>
 
-#include "analyzers/describe/memory.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/memory.hpp"
 
 namespace gputrace {
 namespace {
 
 // Frameworks reserve large blocks and hand out pieces, so only a native program's call sites own their memory.
-void add_largest_holder(const Diagnosis& diagnosis, const Process& process, int ordinal, Finding& finding) {
-  std::map<wire::Id, std::pair<uint64_t, int>> by_site;
-  for (const wire::Allocation& allocation : process.trace.allocations) {
-    if (allocation.device != ordinal || !wire::is_owned_device_memory(allocation.kind)) continue;
+void add_largest_holder(const Analysis& analysis, const Process& process, int ordinal, Finding& finding) {
+  std::map<uint32_t, std::pair<uint64_t, int>> by_site;
+  for (const Allocation& allocation : process.allocations) {
+    if (allocation.device != ordinal || !is_owned_device_memory(allocation.kind)) continue;
     if (allocation.site.python != 0) return;
     by_site[allocation.site.native].first += allocation.size;
     ++by_site[allocation.site.native].second;
@@ -20,29 +20,30 @@ void add_largest_holder(const Diagnosis& diagnosis, const Process& process, int 
   if (largest == by_site.end()) return;
   finding.evidence.push_back(fmt::format("the largest share, {} in {}, was allocated at {}",
                                          byte_size(largest->second.first), counted(largest->second.second, "block"),
-                                         diagnosis.where(process, {largest->first, 0})));
+                                         analysis.where(process, {largest->first, 0})));
 }
 
-void check(Diagnosis& diagnosis) {
-  for (const OpenIncident& open : diagnosis.open_incidents()) {
-    const Process& process = open.process;
-    const auto shortage = memory_shortage(diagnosis.job, open);
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const Failing& failing : analysis.own_incidents()) {
+    const Process& process = failing.process;
+    const auto shortage = memory_shortage(analysis.job, failing);
     if (!shortage) continue;
     Finding finding{.category = shortage->others_matter() ? Category::kConfig : Category::kCode,
                     .data = shortage->facts(process)};
     finding.summary = fmt::format("{} ran out of memory: {}", gpu_name(process, shortage->ordinal), shortage->shares());
     if (shortage->requested != 0)
       finding.evidence.push_back(fmt::format("the request that failed was for {}", byte_size(shortage->requested)));
-    if (open.incident.call == nullptr)
+    if (failing.incident.call == nullptr)
       finding.evidence.push_back(
-          fmt::format("the framework refused it without asking CUDA: {}", first_line(open.incident.message(), 120)));
+          fmt::format("the framework refused it without asking CUDA: {}", first_line(failing.incident.message(), 120)));
     if (!shortage->holders.empty()) finding.evidence.push_back(join(shortage->holders, "; ", 4));
-    if (const wire::Device* device = process.device(shortage->ordinal);
+    if (const Device* device = process.device(shortage->ordinal);
         device != nullptr && device->smi_index >= 0 && device->smi_index != device->ordinal) {
       finding.evidence.push_back(fmt::format("\"GPU {}\" in the program's own message is nvidia-smi's GPU {}: {}",
                                              device->ordinal, device->smi_index, ordinal_map(process.devices)));
     }
-    add_largest_holder(diagnosis, process, shortage->ordinal, finding);
+    add_largest_holder(analysis, process, shortage->ordinal, finding);
 
     if (shortage->requested > shortage->total && shortage->total != 0)
       finding.fix = "this one request is larger than the whole GPU; check the size or shape that it was computed from";
@@ -51,7 +52,7 @@ void check(Diagnosis& diagnosis) {
     else
       finding.fix =
           "use a smaller batch or model, or let go of what is no longer needed, such as tensors kept in a list";
-    std::vector<int> idle = idle_ordinals(diagnosis.job, process);
+    std::vector<int> idle = idle_ordinals(analysis.job, process);
     std::erase(idle, shortage->ordinal);
     if (!idle.empty()) {
       finding.evidence.push_back(
@@ -63,8 +64,9 @@ void check(Diagnosis& diagnosis) {
           "(FSDP)";
     }
     finding.data.emplace_back("idle_ordinals", idle);
-    diagnosis.report(open, finding, shortage->ordinal);
+    found.push_back(about(failing, finding, shortage->ordinal));
   }
+  return found;
 }
 
 }  // namespace
@@ -79,6 +81,7 @@ extern const Rule kOutOfMemory{
         "another card.",
     .fix = "Use less memory, a freer GPU, or more GPUs.",
     .data = "ordinal, nvidia_smi_index, requested_bytes, total_bytes, own_bytes, other_bytes, idle_ordinals",
+    .depth = Depth::kRefusal,
     .check = check};
 
 }  // namespace gputrace

@@ -1,30 +1,23 @@
 #include <algorithm>
 
-#include "analyzers/describe/tensors.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/tensors.hpp"
 
 namespace gputrace {
 namespace {
 
-bool passes_through(const std::vector<Frame>& frames, std::string_view file, std::string_view function = "") {
-  return std::any_of(frames.begin(), frames.end(), [&](const Frame& frame) {
-    return frame.file.ends_with(file) && (function.empty() || frame.function == function);
-  });
-}
+bool has_size(const Value& value, int64_t size) { return std::ranges::count(value.numbers, size) != 0; }
 
-std::vector<int64_t> shape_of(const wire::Value& value) {
-  return {value.numbers, value.numbers + std::min<size_t>(value.length, wire::kMaxDimensions)};
-}
-
-bool has_size(const wire::Value& value, int64_t size) {
-  const std::vector<int64_t> shape = shape_of(value);
-  return std::find(shape.begin(), shape.end(), size) != shape.end();
+// The first dimension is the batch's, which a split changes.
+bool differ_beyond_rows(const Value& one, const Value& other) {
+  return !one.numbers.empty() && !other.numbers.empty() &&
+         !std::equal(one.numbers.begin() + 1, one.numbers.end(), other.numbers.begin() + 1, other.numbers.end());
 }
 
 // Few tensors are listed, and a module's weights are the same in every replica, so they say least.
 Values weights_last(Values tensors) {
   std::stable_partition(tensors.begin(), tensors.end(),
-                        [](const wire::Value* tensor) { return !field_text(tensor->name).starts_with("self."); });
+                        [](const Value* tensor) { return !tensor->name.starts_with("self."); });
   return tensors;
 }
 
@@ -36,16 +29,16 @@ struct Split {
 };
 
 // From the frames of the thread that split the batch.
-Split read_split(const Process& process, const Failure& wrapper) {
+Split read_split(const Process& process, const Exception& wrapper) {
   Split split;
   bool outside = false;
-  for (const Frame& frame : python_frames(process.trace, wrapper.head.site.python)) {
-    for (const wire::Value& value : wrapper.values) {
+  for (const Frame& frame : process.stacks.python(wrapper.site.python)) {
+    for (const Value& value : wrapper.values) {
       if (value.frame != frame.id) continue;
-      if (frame.file.ends_with("parallel_apply.py") && field_text(value.name) == "devices")
-        split.replicas = value.length;
-      if (outside && split.rows == 0 && value.kind == wire::ValueKind::kTensor && value.length > 0 &&
-          field_text(value.name).starts_with("args"))
+      if (frame.file.ends_with("parallel_apply.py") && value.name == "devices")
+        split.replicas = static_cast<int>(value.length);
+      if (outside && split.rows == 0 && value.kind == Value::Kind::kTensor && !value.numbers.empty() &&
+          value.name.starts_with("args"))
         split.rows = value.numbers[0];
     }
     outside |= frame.file.ends_with("data_parallel.py");
@@ -54,26 +47,23 @@ Split read_split(const Process& process, const Failure& wrapper) {
 }
 
 // Only then does a replica without a recorded exception count as one that succeeded.
-bool has_all_failures(const OpenIncident& open) {
-  const Trace& trace = open.process.trace;
-  const bool reaches_back =
-      trace.header.rings[wire::kFailureRing].overwritten_records == 0 ||
-      open.incident.time_ns - trace.time_ns(trace.failures.front().head.ticks) >= kSiblingWindowNs;
-  return reaches_back && !trace.has(wire::kSkippedExceptions);
+bool has_all_failures(const Failing& failing) {
+  return failing.process.provenance.all_exceptions_since_ns <= failing.incident.time_ns - kSiblingWindowNs;
 }
 
 // What each replica's thread launched at the failing line, or last before it in the same function.
-void add_replica_table(const Diagnosis& diagnosis, const OpenIncident& open, const Frame& line, Finding& finding) {
-  const auto& [process, incident] = open;
-  std::map<int, std::pair<const Event*, int>> by_device;
-  std::map<wire::Id, int> lines;
-  for (const Event* call : process.trace.calls) {
-    if (call->kind != Kind::kLaunch || call->thread == incident.wrapper->head.thread ||
-        call->begin > incident.wrapper->head.ticks)
+void add_replica_table(const Analysis& analysis, const Failing& failing, const Frame& line, Finding& finding) {
+  const auto& [process, incident] = failing;
+  std::map<int, std::pair<const Call*, int>> by_device;
+  std::map<uint32_t, int> lines;
+  for (const Call& launch : process.calls) {
+    const Call* call = &launch;
+    if (call->kind != CallKind::kLaunch || call->thread == incident.wrapper->thread ||
+        call->begin_ns > incident.wrapper->time_ns)
       continue;
     const auto [known, is_new] = lines.emplace(call->site.python, 0);
     if (is_new) {
-      for (const Frame& frame : python_frames(process.trace, call->site.python)) {
+      for (const Frame& frame : process.stacks.python(call->site.python)) {
         if (frame.file == line.file && frame.function == line.function && frame.line <= line.line)
           known->second = frame.line;
       }
@@ -81,27 +71,24 @@ void add_replica_table(const Diagnosis& diagnosis, const OpenIncident& open, con
     if (known->second != 0) by_device[call->device] = {call, known->second};
   }
   std::map<std::string, std::string> failures;
-  std::vector<const Failure*> failed = incident.siblings;
+  std::vector<const Exception*> failed = incident.siblings;
   failed.push_back(incident.exception);
-  for (const Failure* failure : failed) {
+  for (const Exception* failure : failed) {
     std::vector<std::string> shapes;
-    const Values tensors = weights_last(user_line(diagnosis, process, *failure).on_line);
-    for (const wire::Value* tensor : tensors)
-      shapes.push_back(fmt::format("{} {}", field_text(tensor->name), describe(*tensor)));
-    if (!tensors.empty()) failures[std::string(field_text(tensors.front()->device))] = join(shapes, ", ", 3);
+    const Values tensors = weights_last(user_line(analysis, process, *failure).on_line);
+    for (const Value* tensor : tensors) shapes.push_back(fmt::format("{} {}", tensor->name, describe(*tensor)));
+    if (!tensors.empty()) failures[std::string(tensors.front()->device)] = join(shapes, ", ", 3);
   }
-  const char* ran_it = has_all_failures(open) ? "ran it on its own sizes, without error" : "ran it; outcome unknown";
+  const char* ran_it = has_all_failures(failing) ? "ran it on its own sizes, without error" : "ran it; outcome unknown";
   finding.table = {{"replica", "at this line", "last launch"}};
-  for (const wire::Device& device : process.devices) {
+  for (const Device& device : process.devices) {
     const auto failure = failures.find(fmt::format("cuda:{}", device.ordinal));
     const auto launch = by_device.find(device.ordinal);
     if (failure == failures.end() && launch == by_device.end()) continue;
     std::string last = "none";
     if (launch != by_device.end()) {
-      const wire::Launch& details = launch->second.first->payload<wire::Launch>();
-      last = fmt::format("line {}: {} x {} threads", launch->second.second,
-                         uint64_t{details.grid_x} * details.grid_y * details.grid_z,
-                         uint64_t{details.block_x} * details.block_y * details.block_z);
+      const Call::Launch& details = launch->second.first->as<Call::Launch>();
+      last = fmt::format("line {}: {} x {} threads", launch->second.second, details.blocks, details.threads);
     }
     finding.table.push_back({gpu_name(process, device.ordinal),
                              failure != failures.end()            ? "failed on " + failure->second
@@ -111,50 +98,46 @@ void add_replica_table(const Diagnosis& diagnosis, const OpenIncident& open, con
   }
 }
 
-void check_replica(Diagnosis& diagnosis, const OpenIncident& open) {
-  const auto& [process, incident] = open;
-  const UserLine line = user_line(diagnosis, process, *incident.exception);
+void check_replica(const Analysis& analysis, const Failing& failing, Findings& found) {
+  const auto& [process, incident] = failing;
+  const UserLine line = user_line(analysis, process, *incident.exception);
   const Split split = read_split(process, *incident.wrapper);
   const Values& tensors = line.on_line.empty() ? line.all : line.on_line;
   if (!line.frame || tensors.empty() || split.replicas < 2) return;
 
   // A mistake that has nothing to do with the split fails alike in all replicas, on sizes unrelated to the batch.
-  const auto whole = std::find_if(tensors.begin(), tensors.end(), [&](const wire::Value* tensor) {
-    return split.rows > 1 && has_size(*tensor, split.rows);
-  });
+  const auto whole = std::find_if(tensors.begin(), tensors.end(),
+                                  [&](const Value* tensor) { return split.rows > 1 && has_size(*tensor, split.rows); });
   const bool message_has_both = uses_name(incident.message(), fmt::format("{}", split.rows)) && split.rows > 1;
   const bool sized_for_whole =
       message_has_both &&
       (whole != tensors.end() || uses_name(incident.message(), fmt::format("{}", split.rows_each())));
-  std::set<int32_t> failed_threads{incident.exception->head.thread};
+  std::set<int32_t> failed_threads{incident.exception->thread};
   bool sizes_differ = false;
-  for (const Failure* sibling : incident.siblings) {
-    failed_threads.insert(sibling->head.thread);
+  for (const Exception* sibling : incident.siblings) {
+    failed_threads.insert(sibling->thread);
     const Values theirs = tensors_in(*sibling, line.frame->id);
-    for (size_t i = 0; i < std::min(theirs.size(), line.all.size()); ++i) {
-      const std::vector<int64_t> one = shape_of(*theirs[i]), other = shape_of(*line.all[i]);
-      sizes_differ |=
-          one.size() > 1 && other.size() > 1 && !std::equal(one.begin() + 1, one.end(), other.begin() + 1, other.end());
-    }
+    for (size_t i = 0; i < std::min(theirs.size(), line.all.size()); ++i)
+      sizes_differ |= theirs[i]->length > 1 && line.all[i]->length > 1 && differ_beyond_rows(*theirs[i], *line.all[i]);
   }
-  const bool some_succeeded = static_cast<int>(failed_threads.size()) < split.replicas && has_all_failures(open);
+  const bool some_succeeded = static_cast<int>(failed_threads.size()) < split.replicas && has_all_failures(failing);
   if (!sized_for_whole && !sizes_differ && !some_succeeded) return;
 
   std::vector<std::string> shapes;
-  for (const wire::Value* tensor : weights_last(tensors))
-    shapes.push_back(fmt::format("`{}` is {}", field_text(tensor->name), describe(*tensor)));
+  for (const Value* tensor : weights_last(tensors))
+    shapes.push_back(fmt::format("`{}` is {}", tensor->name, describe(*tensor)));
   Finding finding{.evidence = {describe(*incident.exception)}};
   if (sized_for_whole) {
     finding.summary = fmt::format(
         "each of {} replicas got {} of {} rows, but {} was sized for {}", split.replicas, split.rows_each(), split.rows,
-        whole != tensors.end() ? fmt::format("`{}`", field_text((*whole)->name)) : "something here", split.rows);
-    finding.evidence.push_back(fmt::format("on {}, {}", field_text(tensors.front()->device), join(shapes, " and ", 3)));
+        whole != tensors.end() ? fmt::format("`{}`", (*whole)->name) : "something here", split.rows);
+    finding.evidence.push_back(fmt::format("on {}, {}", tensors.front()->device, join(shapes, " and ", 3)));
     finding.fix =
         "take the batch size from the input inside forward (x.size(0)), not from a setting; DataParallel splits only "
         "forward's arguments";
   } else {
-    finding.summary = fmt::format("the replicas run this line on different sizes: on {}, {}",
-                                  field_text(tensors.front()->device), join(shapes, " and ", 3));
+    finding.summary = fmt::format("the replicas run this line on different sizes: on {}, {}", tensors.front()->device,
+                                  join(shapes, " and ", 3));
     finding.evidence.emplace_back(
         "each replica sees only its own slice of the batch, so a length that is computed from the data differs between "
         "them");
@@ -162,45 +145,40 @@ void check_replica(Diagnosis& diagnosis, const OpenIncident& open) {
         "compute the length once, from the whole batch, and pass it to forward as an argument; or cut every tensor on "
         "this line to the replica's own length";
   }
-  add_replica_table(diagnosis, open, *line.frame, finding);
+  add_replica_table(analysis, failing, *line.frame, finding);
   finding.data = {{"replicas", split.replicas}, {"batch_rows", split.rows}, {"tensors", tensor_facts(tensors)}};
-  diagnosis.report(open, finding,
-                   parse_integer(slice(field_text(tensors.front()->device), 5)).value_or(wire::kNoDevice));
+  found.push_back(about(failing, finding, parse_integer(slice(tensors.front()->device, 5)).value_or(kNoDevice)));
 }
 
 // The replicas all succeeded, but their results do not fit together.
-void check_gather(Diagnosis& diagnosis, const OpenIncident& open, const std::vector<Frame>& frames) {
-  for (const Frame& frame : frames) {
-    const Values outputs = tensors_in(*open.incident.exception, frame.id);
-    for (const wire::Value* other : outputs) {
-      const std::vector<int64_t> one = shape_of(*outputs.front()), two = shape_of(*other);
-      if (one.empty() || two.empty() || field_text(other->device) == field_text(outputs.front()->device) ||
-          std::equal(one.begin() + 1, one.end(), two.begin() + 1, two.end()))
-        continue;
-      return diagnosis.report(
-          open, {.summary = fmt::format("the replicas returned different shapes: {} on {} and {} on {}",
-                                        describe(*outputs.front()), field_text(outputs.front()->device),
-                                        describe(*other), field_text(other->device)),
-                 .evidence = {describe(*open.incident.exception),
-                              "a length that is computed from the data comes from each replica's own slice"},
-                 .fix = "pad the result to a length that is passed in, such as total_length of pad_packed_sequence",
-                 .data = {{"tensors", tensor_facts({outputs.front(), other})}}});
+void check_gather(const Failing& failing, Findings& found) {
+  for (const Frame& frame : failing.process.stacks.python(failing.incident.exception->site.python)) {
+    const Values outputs = tensors_in(*failing.incident.exception, frame.id);
+    for (const Value* other : outputs) {
+      if (other->device == outputs.front()->device || !differ_beyond_rows(*outputs.front(), *other)) continue;
+      return found.push_back(about(
+          failing,
+          {.summary = fmt::format("the replicas returned different shapes: {} on {} and {} on {}",
+                                  describe(*outputs.front()), outputs.front()->device, describe(*other), other->device),
+           .evidence = {describe(*failing.incident.exception),
+                        "a length that is computed from the data comes from each replica's own slice"},
+           .fix = "pad the result to a length that is passed in, such as total_length of pad_packed_sequence",
+           .data = {{"tensors", tensor_facts({outputs.front(), other})}}}));
     }
   }
 }
 
-void check(Diagnosis& diagnosis) {
-  for (const OpenIncident& open : diagnosis.open_incidents()) {
-    const Incident& incident = open.incident;
-    if (incident.exception == nullptr || incident.call != nullptr ||
-        !mentions(incident.message(), {"size", "shape", "dimension"}))
-      continue;
-    const std::vector<Frame> frames = python_frames(open.process.trace, incident.exception->head.site.python);
-    if (incident.wrapper != nullptr && passes_through(frames, "parallel_apply.py"))
-      check_replica(diagnosis, open);
-    else if (passes_through(frames, "data_parallel.py", "gather"))
-      check_gather(diagnosis, open, frames);
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const Failing& failing : analysis.own_incidents()) {
+    const Incident& incident = failing.incident;
+    if (incident.exception == nullptr || incident.call != nullptr || !incident.means(Meaning::kAboutShapes)) continue;
+    if (incident.wrapper != nullptr && incident.means(Meaning::kInReplica))
+      check_replica(analysis, failing, found);
+    else if (incident.means(Meaning::kInReplicaGather))
+      check_gather(failing, found);
   }
+  return found;
 }
 
 }  // namespace
@@ -214,6 +192,7 @@ extern const Rule kReplicaShapeMismatch{
     .example = "A recurrent state is built for batch size 128, and each of two replicas gets 64 rows.",
     .fix = "Take sizes from the inputs inside forward, and pass in lengths that must be common.",
     .data = "replicas, batch_rows, tensors: name, shape, dtype, device",
+    .depth = Depth::kMisuse,
     .check = check};
 
 }  // namespace gputrace

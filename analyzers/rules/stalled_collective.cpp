@@ -1,135 +1,221 @@
 #include <algorithm>
 
-#include "analyzers/describe/ranks.hpp"
-#include "analyzers/model/incidents.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/absentees.hpp"
 
 namespace gputrace {
 namespace {
 
-struct Stall {
-  const Communicator* communicator;
-  std::vector<std::pair<const Member*, const Unfinished*>> stuck;
-  int64_t waited_ns = 0;
-  bool timed_out = false;
+using Kind = Gathering::Kind;
+using Party = Gathering::Party;
+
+// The stalls at one gathering.
+struct Jam {
+  const Gathering* gathering;
+  std::vector<const Stall*> stalls;
+  std::vector<Waiter> waiters;
 };
 
-// The first collective that all have called, and that none has been seen to finish.
-std::optional<Stall> find_stall(const Diagnosis& diagnosis, const Communicator& communicator) {
-  uint64_t finished = 0;
-  uint64_t called = UINT64_MAX;
-  for (const Member* member : communicator.members) {
-    if (member->process->succeeded() || diagnosis.accounted_for.contains(member->process)) return std::nullopt;
-    called = std::min(called, member->record.collectives);
+bool is_this_rules(const Analysis& analysis, const Stall& stall) {
+  if (stall.gathering == nullptr || stall.gathering->kind == Kind::kUnseen || may_wait_for_untraced(analysis, stall))
+    return false;
+  const Party& party = stall.gathering->parties.front();
+  return party.kernel == nullptr || party.process->kernel(party.kernel->kernel).meanings.has(Meaning::kIsNccl);
+}
+
+const Work* kernel_ahead(const Party& party) {
+  return party.batch != nullptr && party.batch->kernel_ahead ? &*party.batch->kernel_ahead : nullptr;
+}
+
+bool has_launched(const Process& process, const Process& other, const Work& work) {
+  if (work.kernel == 0) return process.graph_launch_count != 0;
+  return std::ranges::any_of(process.kernels,
+                             [&](const auto& entry) { return entry.second.name == other.kernel(work.kernel).name; });
+}
+
+// Unobserved is not unfinished. A kernel stands out only where a minority has it ahead, and no other rank runs it.
+std::vector<const Party*> parties_with_odd_kernel(const Gathering& gathering) {
+  std::map<std::string, std::vector<const Party*>> by_kernel;
+  for (const Party& party : gathering.parties)
+    by_kernel[kernel_ahead(party) != nullptr ? describe(*party.process, *kernel_ahead(party)) : ""].push_back(&party);
+  if (by_kernel.size() != 2) return {};
+  const auto& [first_name, first] = *by_kernel.begin();
+  const auto& second = by_kernel.rbegin()->second;
+  const bool second_is_odd = first_name.empty() || second.size() < first.size();
+  const std::vector<const Party*>& odd = second_is_odd ? second : first;
+  const std::vector<const Party*>& usual = second_is_odd ? first : second;
+  const bool is_minority = odd.size() < usual.size() || (first_name.empty() && odd.size() == usual.size());
+  const bool runs_elsewhere = has_launched(*usual.front()->process, *odd.front()->process, *kernel_ahead(*odd.front()));
+  // Another world runs another program.
+  const bool are_alike = usual.front()->process->world == odd.front()->process->world;
+  return is_minority && !runs_elsewhere && are_alike ? odd : std::vector<const Party*>();
+}
+
+// It cannot finish before the last rank has called it, so the wait counts from then.
+int64_t stalled_for(const Analysis& analysis, const Jam& jam) {
+  int64_t length_ns = longest_wait(jam.waiters);
+  for (const Party& party : jam.gathering->parties) {
+    if (party.operation != nullptr && party.process->state == State::kRunning)
+      length_ns = std::min(length_ns, lived_since(analysis.job, *party.process, party.operation->called_ns));
   }
-  Stall stall{&communicator};
-  for (const Member* member : communicator.members) {
-    for (const Unfinished& entry : member->process->unfinished) {
-      if (&member->process->members[entry.member] != member || !entry.awaited || entry.operation.sequence > called ||
-          member->collective(entry.operation.sequence) == nullptr)
-        continue;
-      if (entry.operation.kind == wire::Operation::kSend || entry.operation.kind == wire::Operation::kReceive) continue;
-      stall.stuck.emplace_back(member, &entry);
-      stall.waited_ns =
-          std::max(stall.waited_ns, time_waited(diagnosis.job, *member->process, member->collectives.back().called_ns));
-      stall.timed_out |= is_victim_of_wait(*member->process);
-      finished = std::max(finished, entry.operation.sequence - 1);
-      break;
+  return length_ns;
+}
+
+std::string what_all_did(const Gathering& gathering) {
+  const std::string subject = subject_of(gathering);
+  if (gathering.kind == Kind::kTransfer) {
+    const Party& first = leading_party(gathering);
+    const Member* peer = gathering.communicator->member(first.operation->root);
+    return fmt::format("{} called {}, and {} its other side", name_of(*first.process), subject,
+                       peer != nullptr ? name_of(*peer->process) : "its peer");
+  }
+  return fmt::format("all ranks {} {}", gathering.kind == Kind::kCollective ? "called" : "are in", subject);
+}
+
+void blame_kernel(const std::vector<const Party*>& odd, Finding& finding) {
+  const Party& first = *odd.front();
+  Members holders;
+  for (const Party* party : odd) {
+    holders.push_back(party->member);
+    finding.culprits.push_back({party->process, party->member->device});
+  }
+  const Work& work = *kernel_ahead(first);
+  finding.summary += fmt::format("; on {} it is probably held up by {}{}", names_of(holders),
+                                 work.kernel != 0 ? "the kernel " : "", describe(*first.process, work));
+  finding.category = Category::kCode;
+  finding.place = {first.process, work.site};
+  finding.fix = "check that kernel for a loop or a wait that never ends";
+}
+
+void blame_graphs(const Gathering& gathering, Finding& finding) {
+  finding.summary =
+      fmt::format("the teardown of a communicator has not ended, probably because CUDA graphs that use it still exist");
+  finding.category = Category::kCode;
+  finding.fix =
+      "delete the graphs that captured its collectives before destroying the communicator or the process group";
+  for (const Party& party : gathering.parties) finding.culprits.push_back({party.process, party.member->device});
+}
+
+void list_unfinished_kernels(const Jam& jam, Finding& finding) {
+  constexpr size_t kMostShown = 6;
+  std::vector<std::string> names;
+  Processes owners;
+  for (const Stall* stall : jam.stalls) {
+    const Process& process = *stall->waiter.process;
+    for (const Work& work : stall->kernels) {
+      if (process.kernel(work.kernel).meanings.has(Meaning::kIsNccl) || names.size() > kMostShown) continue;
+      std::string name = describe(process, work);
+      if (std::ranges::count(names, name) == 0) names.push_back(std::move(name));
     }
+    if (!stall->kernels.empty()) owners.push_back(&process);
   }
-  // It cannot finish before the last rank has called it, so the wait counts from then.
-  for (const Member* member : communicator.members) {
-    const Operation* operation = member->collective(finished + 1);
-    if (operation != nullptr && !stall.timed_out)
-      stall.waited_ns = std::min(stall.waited_ns, time_waited(diagnosis.job, *member->process, operation->called_ns));
-  }
-  if (stall.stuck.empty() || (stall.waited_ns < kLongWait && !stall.timed_out)) return std::nullopt;
-  return stall;
-}
-
-void report_stall(Diagnosis& diagnosis, const Stall& stall) {
-  const auto& [first_member, first] = stall.stuck.front();
-  const bool over = stall.timed_out || first_member->process->ended();
-  std::map<std::string, std::vector<std::pair<const Member*, const Unfinished*>>> by_kernel;
-  for (const auto& entry : stall.stuck)
-    by_kernel[entry.second->kernel_ahead != 0 ? kernel_name(entry.first->process->trace, entry.second->kernel_ahead)
-                                              : ""]
-        .push_back(entry);
-  // Unobserved is not unfinished. A kernel stands out only where fewer ranks have it than do not.
-  auto odd = by_kernel.end();
-  for (auto group = by_kernel.begin(); group != by_kernel.end(); ++group) {
-    if (!group->first.empty() && (odd == by_kernel.end() || group->second.size() < odd->second.size())) odd = group;
-  }
-  const bool stands_out =
-      odd != by_kernel.end() && (odd->second.size() * 2 < stall.communicator->members.size() ||
-                                 (by_kernel.size() == 2 && by_kernel.contains("")) || stall.communicator->size == 1);
-
-  Finding finding{.severity = over ? Severity::kError : Severity::kWarning,
-                  .confidence = Confidence::kProbable,
-                  .category = Category::kUnknown,
-                  .place = {first_member->process, first->operation.site}};
-  const std::string start = fmt::format("all ranks called {}, and it has not finished in {}",
-                                        describe(first->operation), duration(stall.waited_ns));
-  finding.evidence = {fmt::format("collective {} on {}; the ranks agree on it", first->operation.sequence,
-                                  communicator_name(diagnosis, *stall.communicator))};
-  const std::vector<std::string> settings = transport_settings(*first_member->process);
-  if (stands_out) {
-    const auto& [member, entry] = odd->second.front();
-    for (const auto& [culprit, unused] : odd->second)
-      finding.culprits.push_back({culprit->process, culprit->record.device});
-    Members holders;
-    for (const auto& [holder, unused] : odd->second) holders.push_back(holder);
-    finding.summary =
-        fmt::format("{}; on {} it is probably held up by the kernel {}", start, names_of(holders), odd->first);
-    finding.category = Category::kCode;
-    finding.place = {member->process, entry->kernel_site};
-    finding.fix = "check that kernel for a loop or a wait that never ends";
-  } else {
-    finding.summary =
-        fmt::format("{}; probably {}", start,
-                    odd == by_kernel.end() ? "the transport is stuck" : "an earlier kernel or the transport is stuck");
-    if (odd == by_kernel.end()) finding.category = Category::kNetwork;
+  if (names.size() > 1)
     finding.evidence.push_back(
-        odd == by_kernel.end()
-            ? "no unfinished kernel is ahead of it on any rank"
-            : fmt::format(
-                  "the last kernel ahead of it is {}, launched at {}; whether that finished is unknown", odd->first,
-                  diagnosis.where(*odd->second.front().first->process, odd->second.front().second->kernel_site)));
-    finding.evidence.push_back(settings.empty() ? "no NCCL transport variable is set"
-                                                : fmt::format("NCCL settings: {}", join(settings)));
-    finding.fix =
-        "run with NCCL_DEBUG=INFO to see the transport; try NCCL_P2P_DISABLE=1 within a node, and check "
-        "NCCL_SOCKET_IFNAME and NCCL_IB_HCA between nodes";
-  }
-  finding.data = {{"sequence", first->operation.sequence},
-                  {"kernel", odd != by_kernel.end() ? Fact::Value(odd->first) : Fact::Value()},
-                  {"settings", settings}};
-  const Processes members = processes_of(stall.communicator->members);
-  for (const Process* process : members) diagnosis.account_for(*process);
-  claim_waits_on(diagnosis, members);
-  diagnosis.report(finding);
+        fmt::format("not seen to finish on {}: {}", names_of(owners), join(names, ", ", kMostShown)));
 }
 
-void check(Diagnosis& diagnosis) {
-  std::vector<Stall> stalls;
-  for (const Communicator& communicator : diagnosis.job.communicators) {
-    // With a trace missing, the absent rank may simply not have called it.
-    if (auto stall = communicator.complete() ? find_stall(diagnosis, communicator) : std::nullopt)
-      stalls.push_back(std::move(*stall));
+// Returns the name of a kernel that may be the reason instead, if there is one.
+std::optional<std::string> blame_transport(const Analysis& analysis, const Jam& jam, Finding& finding) {
+  const Process* owner = nullptr;
+  const Work* work = nullptr;
+  for (const Stall* stall : jam.stalls) {
+    const auto is_no_collective = [&](const Work& one) {
+      return !stall->waiter.process->kernel(one.kernel).meanings.has(Meaning::kIsNccl);
+    };
+    const auto found = std::ranges::find_if(stall->kernels, is_no_collective);
+    if (work == nullptr && found != stall->kernels.end())
+      std::tie(owner, work) = std::pair(stall->waiter.process, &*found);
   }
-  // One that is merely queued behind another stalled one comes after it, and then folds into it.
-  const auto is_queued = [](const Stall& stall) {
-    return std::any_of(stall.stuck.begin(), stall.stuck.end(),
-                       [](const auto& entry) { return !entry.second->behind.empty(); });
-  };
-  std::stable_partition(stalls.begin(), stalls.end(), [&](const Stall& stall) { return !is_queued(stall); });
-  for (const Stall& stall : stalls) {
-    const Processes members = processes_of(stall.communicator->members);
-    if (std::none_of(members.begin(), members.end(),
-                     [&](const Process* process) { return diagnosis.accounted_for.contains(process); }))
-      report_stall(diagnosis, stall);
-    for (const Process* process : members) diagnosis.account_for(*process);
+  const auto ahead = std::ranges::find_if(jam.gathering->parties, kernel_ahead);
+  if (ahead != jam.gathering->parties.end()) std::tie(owner, work) = std::pair(ahead->process, kernel_ahead(*ahead));
+  finding.summary +=
+      work == nullptr ? "; probably the transport is stuck" : "; probably a kernel or the transport is stuck";
+  if (work == nullptr) finding.category = Category::kNetwork;
+  finding.evidence.push_back(work == nullptr
+                                 ? "no unfinished kernel is ahead of it on any rank"
+                                 : fmt::format("{}, launched at {}, is queued {} it; whether that finished is unknown",
+                                               describe(*owner, *work), analysis.where(*owner, work->site),
+                                               ahead != jam.gathering->parties.end() ? "ahead of" : "with"));
+  const std::vector<std::string> settings = transport_settings(*jam.waiters.front().process);
+  finding.evidence.push_back(settings.empty() ? "no NCCL transport variable is set"
+                                              : fmt::format("NCCL settings: {}", join(settings)));
+  finding.fix =
+      "run with NCCL_DEBUG=INFO to see the transport; try NCCL_P2P_DISABLE=1 within a node, and check "
+      "NCCL_SOCKET_IFNAME and NCCL_IB_HCA between nodes";
+  if (work == nullptr) return std::nullopt;
+  list_unfinished_kernels(jam, finding);
+  finding.fix =
+      "run with CUDA_LAUNCH_BLOCKING=1, so that a kernel that never ends holds up its own launch; if none does, " +
+      finding.fix;
+  return describe(*owner, *work);
+}
+
+Finding describe_jam(const Analysis& analysis, const Jam& jam, bool timed_out) {
+  const Gathering& gathering = *jam.gathering;
+  const Party& first = gathering.parties.front();
+  Finding finding{
+      .severity = timed_out ? Severity::kError : Severity::kWarning,
+      .confidence = Confidence::kProbable,
+      .category = Category::kUnknown,
+      .summary = fmt::format("{}, {} it has not finished in {}", what_all_did(gathering),
+                             gathering.kind == Kind::kTransfer ? "but" : "and", duration(stalled_for(analysis, jam))),
+      .place = {first.process, first.site}};
+  if (first.operation != nullptr) {
+    finding.evidence.push_back(
+        fmt::format("{} {} on {}; the ranks agree on it", gathering.kind == Kind::kTransfer ? "transfer" : "collective",
+                    first.operation->sequence, communicator_name(analysis.locator, *gathering.communicator)));
   }
+  std::optional<std::string> kernel;
+  if (const std::vector<const Party*> odd = parties_with_odd_kernel(gathering); !odd.empty()) {
+    blame_kernel(odd, finding);
+    kernel = describe(*odd.front()->process, *kernel_ahead(*odd.front()));
+  } else if (gathering.kind == Kind::kTeardown && first.member->used_in_graphs) {
+    blame_graphs(gathering, finding);
+  } else if (gathering.kind == Kind::kHost) {
+    finding.summary += "; they are probably in different calls, or on different groups";
+    finding.fix = "compare the ranks' lines; TORCH_DISTRIBUTED_DEBUG=DETAIL checks that their calls agree";
+    std::map<std::string, Processes> by_place;
+    for (const Party& party : gathering.parties)
+      by_place[analysis.where(*party.process, party.site)].push_back(party.process);
+    for (const auto& [place, processes] : by_place)
+      finding.evidence.push_back(fmt::format("{}: at {}", names_of(processes), place));
+  } else {
+    kernel = blame_transport(analysis, jam, finding);
+  }
+  finding.data = {{"sequence", first.operation != nullptr ? Fact::Value(static_cast<int64_t>(first.operation->sequence))
+                                                          : Fact::Value()},
+                  {"kernel", kernel},
+                  {"settings", transport_settings(*first.process)}};
+  return finding;
+}
+
+Findings check(const Analysis& analysis) {
+  std::vector<Jam> jams;
+  std::map<const Gathering*, size_t> index_of;
+  std::vector<Waiter> all;
+  for (const Stall& stall : analysis.waits.stalls()) {
+    if (!is_this_rules(analysis, stall)) continue;
+    const auto [known, is_new] = index_of.emplace(stall.gathering, jams.size());
+    if (is_new) jams.push_back({stall.gathering});
+    jams[known->second].stalls.push_back(&stall);
+    jams[known->second].waiters.push_back(stall.waiter);
+    all.push_back(stall.waiter);
+  }
+  if (jams.empty()) return {};
+  const Processes stuck = processes_of(all);
+  const bool timed_out = analysis.timed_out(all) || analysis.timed_out(analysis.waits.waiting_for(stuck).waiters);
+  std::erase_if(jams, [&](const Jam& jam) { return !timed_out && stalled_for(analysis, jam) < kLongWait; });
+  if (jams.empty()) return {};
+  // One at which some of its members are not stuck is only queued behind another.
+  const Jam& head = *std::ranges::min_element(jams, {}, [](const Jam& jam) {
+    const Party& first = jam.gathering->parties.front();
+    const bool is_queued = processes_of(jam.waiters).size() < jam.gathering->parties.size();
+    return std::tuple(parties_with_odd_kernel(*jam.gathering).empty(), is_queued,
+                      first.operation != nullptr ? job_time(*first.process, first.operation->called_ns) : INT64_MAX);
+  });
+  Finding finding = describe_jam(analysis, head, timed_out);
+  finding.explains.standstills = stuck;
+  return {finding};
 }
 
 }  // namespace
@@ -137,12 +223,17 @@ void check(Diagnosis& diagnosis) {
 extern const Rule kStalledCollective{
     .name = "stalled-collective",
     .meaning =
-        "All ranks called the same collective, and it does not finish. Either earlier work on one rank's stream never "
-        "ends, or the transport is stuck. The category is `code` if a kernel stands out, `network` if no kernel is "
-        "ahead on any rank, and otherwise `unknown`.",
+        "All ranks called the same collective, transfer, creation or teardown, and it does not finish. Either earlier "
+        "work on one rank's stream never ends, or the transport is stuck. The category is `code` if a kernel stands "
+        "out "
+        "or graphs hold up a teardown, `network` if no kernel or graph is unfinished on any rank, and otherwise "
+        "`unknown`. "
+        "It is a warning until a timeout ends the wait.",
     .example = "PCIe peer-to-peer is broken by an IOMMU setting, so the first all_reduce hangs on all ranks.",
     .fix = "Check the kernel that the finding names, or the transport with NCCL_DEBUG=INFO.",
-    .data = "sequence, kernel, settings",
+    .data = "sequence, kernel, settings, waiting_ranks",
+    .depth = Depth::kStall,
+    .means_hang = true,
     .check = check};
 
 }  // namespace gputrace

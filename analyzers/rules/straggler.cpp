@@ -1,7 +1,6 @@
 #include <algorithm>
 
-#include "analyzers/describe/ranks.hpp"
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 namespace {
@@ -11,12 +10,12 @@ constexpr size_t kSamples = 200;
 constexpr size_t kEnough = 8;
 
 // Creation returns on all ranks at about the same moment, so times since then can be compared across hosts.
-bool check_communicator(Diagnosis& diagnosis, const Communicator& communicator) {
+bool check_communicator(const Communicator& communicator, Findings& found) {
   const Members& members = communicator.members;
   uint64_t latest = UINT64_MAX;
   for (const Member* member : members) {
     if (member->created_ns == 0) return false;
-    latest = std::min(latest, member->record.collectives);
+    latest = std::min(latest, member->collective_count);
   }
   std::map<const Member*, std::vector<int64_t>> delays;
   size_t uneven = 0;
@@ -35,25 +34,27 @@ bool check_communicator(Diagnosis& diagnosis, const Communicator& communicator) 
   for (auto& [member, late] : delays) {
     if (late.size() < kEnough || late.size() * 10 < uneven * 9) continue;
     std::sort(late.begin(), late.end());
-    diagnosis.report(
+    found.push_back(
         {.severity = Severity::kNote,
          .category = Category::kUnknown,
          .summary = fmt::format("{} on {} was the last to reach {} of {} uneven collectives, typically by {}",
-                                name_of(*member->process), member->process->host(), late.size(), uneven,
+                                name_of(*member->process), member->process->host, late.size(), uneven,
                                 duration(late[late.size() / 2])),
          .fix = "compare its data loading, logging and CPU load with the other ranks'",
          .data = {{"median_delay_ms", late[late.size() / 2] / 1'000'000}, {"late_collectives", late.size()}},
-         .culprits = {{member->process, member->record.device}}});
+         .culprits = {{member->process, member->device}}});
     return true;
   }
   return false;
 }
 
-void check(Diagnosis& diagnosis) {
-  for (const Communicator& communicator : diagnosis.job.communicators) {
+Findings check(const Analysis& analysis) {
+  Findings found;
+  for (const Communicator& communicator : analysis.job.communicators) {
     const bool spans_processes = communicator.members.front()->process != communicator.members.back()->process;
-    if (spans_processes && check_communicator(diagnosis, communicator)) return;
+    if (spans_processes && check_communicator(communicator, found)) break;
   }
+  return found;
 }
 
 }  // namespace
@@ -65,6 +66,7 @@ extern const Rule kStraggler{
     .example = "Rank 0 writes a log line to a slow file system at every step.",
     .fix = "Find what that rank's CPU does that the others' do not.",
     .data = "median_delay_ms, late_collectives",
+    .depth = Depth::kObservation,
     .check = check};
 
 }  // namespace gputrace

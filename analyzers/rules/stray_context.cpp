@@ -1,55 +1,71 @@
 #include <algorithm>
 
-#include "analyzers/rule.hpp"
+#include "analyzers/knowledge/installed_code.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 namespace {
 
-// The first call by which the process itself took hold of that device.
-const Event* first_touch(const Process& process, int ordinal) {
-  for (const Event* call : process.trace.calls) {
-    const bool selects = (call->kind == Kind::kSelectDevice || call->kind == Kind::kCreateContext) &&
-                         call->payload<wire::Ordinals>().ordinal == ordinal;
-    const bool allocates = call->kind == Kind::kAllocate && call->payload<wire::Block>().device == ordinal &&
-                           wire::is_owned_device_memory(call->payload<wire::Block>().kind);
-    if (call->result != 0 || call->has(wire::kInsideNccl) || (!selects && !allocates)) continue;
-    const auto frame = process.trace.find<wire::NativeFrame>(call->site.native);
-    if (!frame || !base_name(library_path(process.trace, frame->library)).starts_with("libnccl")) return call;
+// The first call by which the process itself took hold of that device. Before CUDA 12, selecting one made no context.
+const Call* first_touch(const Process& process, int ordinal) {
+  const bool selecting_makes_context =
+      !process.started || process.started->runtime_version == 0 || process.started->runtime_version >= 12000;
+  const Call* selection = nullptr;
+  const Call* context = nullptr;
+  for (const Call& call : process.calls) {
+    if (!call.succeeded() || call.inside_nccl) continue;
+    const bool names_it = call.has_ordinals() && call.as<Call::Ordinals>().ordinal == ordinal;
+    const bool selects = call.kind == CallKind::kSelectDevice && names_it;
+    const bool allocates = call.kind == CallKind::kAllocate && call.as<Call::Block>().device == ordinal &&
+                           is_owned_device_memory(call.as<Call::Block>().kind);
+    const bool needs_context = (call.kind == CallKind::kCreateContext && names_it) || allocates ||
+                               (call.kind == CallKind::kSynchronize && call.work_device == ordinal);
+    if (selects && selection == nullptr) selection = &call;
+    if (!needs_context && !(selects && selecting_makes_context)) continue;
+    // The runtime makes its context from inside whichever call first needs it.
+    if (selection != nullptr) return selection;
+    if (call.site.python != 0 || call.kind != CallKind::kCreateContext) return &call;
+    if (context == nullptr) context = &call;
   }
-  return nullptr;
+  return context;
 }
 
 bool shares_on_purpose(const Process& process) {
-  return std::any_of(process.trace.calls.begin(), process.trace.calls.end(), [](const Event* call) {
-    const bool imports = call->kind == Kind::kAllocate &&
-                         call->payload<wire::Block>().kind == wire::Memory::kImported && call->site.python != 0;
-    return !call->has(wire::kInsideNccl) && (call->kind == Kind::kEnablePeer || imports);
+  const auto is_imported = [](Memory kind, Site site) { return kind == Memory::kImported && site.python != 0; };
+  return std::ranges::any_of(process.calls, [&](const Call& call) {
+    const bool imports = call.kind == CallKind::kAllocate && is_imported(call.as<Call::Block>().kind, call.site);
+    return !call.inside_nccl && (call.kind == CallKind::kEnablePeer || imports);
   });
 }
 
-void check(Diagnosis& diagnosis) {
+// A new thread starts on GPU 0, and a library's thread, such as the one of dcp.async_save, is not the user's to fix.
+bool is_by_a_librarys_thread(const Process& process, const Call& call) {
+  const std::vector<Frame> frames = process.stacks.python(call.site.python);
+  return call.thread != process.pid && !frames.empty() && std::ranges::all_of(frames, is_installed, &Frame::file);
+}
+
+Findings check(const Analysis& analysis) {
+  Findings found;
   std::map<std::string_view, const Process*> owners;
-  for (const auto& process : diagnosis.job.processes) {
+  for (const auto& process : analysis.job.processes) {
     for (const Member& member : process->members) {
-      const wire::Device* device = process->device(member.record.device);
-      if (device != nullptr && member.record.result == 0 && member.record.size > 1)
-        owners.emplace(field_text(device->uuid), process.get());
+      const Device* device = process->device(member.device);
+      if (device != nullptr && member.error == 0 && member.size > 1) owners.emplace(device->uuid, process.get());
     }
   }
-  for (const auto& process : diagnosis.job.processes) {
-    if (process->members.empty() || diagnosis.error_blaming(*process) != nullptr) continue;
-    for (const wire::Device& device : process->devices) {
-      const auto owner = owners.find(field_text(device.uuid));
+  for (const auto& process : analysis.job.processes) {
+    if (process->members.empty()) continue;
+    for (const Device& device : process->devices) {
+      const auto owner = owners.find(device.uuid);
       const bool is_own = std::any_of(process->members.begin(), process->members.end(),
-                                      [&](const Member& member) { return member.record.device == device.ordinal; });
-      const Event* touch = owner != owners.end() && !is_own ? first_touch(*process, device.ordinal) : nullptr;
-      if (touch == nullptr || shares_on_purpose(*process)) continue;
+                                      [&](const Member& member) { return member.device == device.ordinal; });
+      const Call* touch = owner != owners.end() && !is_own ? first_touch(*process, device.ordinal) : nullptr;
+      if (touch == nullptr || shares_on_purpose(*process) || is_by_a_librarys_thread(*process, *touch)) continue;
       uint64_t bytes = 0;
-      for (const wire::Allocation& allocation : process->trace.allocations) {
-        if (allocation.device == device.ordinal && wire::is_owned_device_memory(allocation.kind))
-          bytes += allocation.size;
+      for (const Allocation& allocation : process->allocations) {
+        if (allocation.device == device.ordinal && is_owned_device_memory(allocation.kind)) bytes += allocation.size;
       }
-      diagnosis.report(
+      found.push_back(
           {.severity = Severity::kWarning,
            .summary = fmt::format("it holds a context{} on {}, which is {}'s GPU",
                                   bytes != 0 ? " and " + byte_size(bytes) : "", gpu_name(*process, device.ordinal),
@@ -63,6 +79,7 @@ void check(Diagnosis& diagnosis) {
       break;
     }
   }
+  return found;
 }
 
 }  // namespace
@@ -75,6 +92,7 @@ extern const Rule kStrayContext{
     .example = "Every rank makes a tensor on \"cuda\" before calling set_device, so all have a context on GPU 0.",
     .fix = "Select the device first, and pass map_location to torch.load.",
     .data = "ordinal, bytes",
+    .depth = Depth::kObservation,
     .check = check};
 
 }  // namespace gputrace

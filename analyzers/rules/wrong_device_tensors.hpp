@@ -1,10 +1,10 @@
 // The part of wrong-device-operand where a framework refuses before it calls CUDA.
 #pragma once
 
-#include "analyzers/rule.hpp"
+#include "analyzers/rules/rule.hpp"
 
 namespace gputrace {
 
-void check_framework_operands(Diagnosis& diagnosis, const OpenIncident& open);
+void check_framework_operands(const Analysis& analysis, const Failing& failing, Findings& found);
 
 }  // namespace gputrace

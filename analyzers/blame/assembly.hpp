@@ -1,0 +1,11 @@
+// From imported processes to a job.
+#pragma once
+
+#include "analyzers/model/job.hpp"
+
+namespace gputrace {
+
+// Applies the knowledge tables, joins the processes, and decides which failures mattered and how each process ended.
+Job assemble_job(std::vector<std::unique_ptr<Process>> processes);
+
+}  // namespace gputrace

@@ -1,0 +1,25 @@
+// Training is a loop, so a rank's earlier steps show what it was meant to call next.
+#pragma once
+
+#include "analyzers/model/gathering.hpp"
+
+namespace gputrace {
+
+// How far the collectives and transfers that led up to one call repeat an earlier stretch of its thread's.
+struct Habit {
+  size_t length = 0;       // Counting that call. Zero if it never made it before.
+  bool is_steady = false;  // It has not strayed since its loop began, or for as long as is remembered.
+  int64_t since_ns = 0;    // When it made the last call before that stretch; zero if there was none.
+
+  // The call that came before this one at the time that it repeats, if this time another did.
+  const Member* omitted_on = nullptr;
+  const Operation* omitted = nullptr;
+};
+
+// The party must have an operation.
+Habit habit_of(const Gathering::Party& party);
+
+// When the process last called any collective or transfer before that time; zero if it never did.
+int64_t previous_operation_ns(const Process& process, int64_t before_ns);
+
+}  // namespace gputrace

@@ -1,0 +1,122 @@
+#include "analyzers/blame/incident_kinds.hpp"
+
+#include <algorithm>
+#include <csignal>
+
+#include "analyzers/blame/time.hpp"
+
+namespace gputrace {
+namespace {
+
+using Kind = Incident::Kind;
+
+// What terminals and schedulers send. Slurm's users choose the last three to be warned of a time limit or a requeue.
+bool is_request_to_stop(int signal) {
+  return signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT || signal == SIGUSR1 ||
+         signal == SIGUSR2 || signal == SIGXCPU;
+}
+
+// Whether some rank had not even called an operation that the process has in flight.
+bool misses_a_peer(const Process& process) {
+  return std::ranges::any_of(process.batches, [&](const Batch& batch) {
+    const auto& [id, operation] = batch.items.front();
+    const Member* member = process.member(id);
+    const auto is_behind = [sequence = operation.sequence](const Member* other) {
+      return other->collective_count < sequence;
+    };
+    return member != nullptr && !is_transfer(operation.kind) &&
+           std::ranges::any_of(member->communicator->members, is_behind);
+  });
+}
+
+// A watchdog that says nothing is known by what it does: after a real wait, it aborts the communicator or the process.
+bool gave_up_on(const Job& job, const Process& process, const Wait& wait, const Incident& incident) {
+  // PyTorch's watchdog polls for the start of a collective before it polls for its end.
+  const bool is_for_ranks =
+      waits_for_other_ranks(process, wait) || (wait.grip == Grip::kWatched && !process.batches.empty());
+  if (wait.failed || !is_for_ranks) return false;
+  const int64_t length_ns = length_of(job, process, wait);
+  // PyTorch also aborts its communicators whenever it exits.
+  const bool waited_in_vain =
+      length_ns >= kLongWait || (length_ns >= kSecond / 4 && (misses_a_peer(process) || wait.kind != WaitKind::kGpu));
+  if (wait.abandoned && wait.seen_ns <= incident.time_ns && waited_in_vain &&
+      (wait.grip != Grip::kWatched || incident.failure() != nullptr))
+    return true;
+
+  const Exception* failure = incident.failure();
+  const bool is_silent = failure == nullptr || failure->how == Raised::kAbort || failure->means(Meaning::kTimedOut);
+  if (!is_silent || process.signal.value_or(SIGABRT) != SIGABRT) return false;
+  if (failure == nullptr)
+    return length_ns >= kLongWait && (wait.grip != Grip::kWatched || wait.abandoned || process.signal);
+  // Where only a watchdog polls, the program's own threads are free to fail for reasons of their own.
+  const bool is_by_program = failure->thread == process.pid || process.progress_ns.contains(failure->thread);
+  if (wait.grip == Grip::kWatched) return !is_by_program && (failure->thread == wait.thread || length_ns >= kLongWait);
+  return length_ns >= (failure->thread == wait.thread ? kSecond / 2 : kLongWait);
+}
+
+// DeepEP's kernels, among others, trap when their peers have not come for a long time.
+bool trapped_after_waiting(const Process& process, const Incident& incident) {
+  if (!incident.call_returned(cuda_result::kLaunchFailure) && !incident.call_returned(cuda_result::kAssert) &&
+      !incident.call_returned(cuda_result::kIllegalInstruction))
+    return false;
+  return std::ranges::any_of(process.waits, [&](const Wait& wait) {
+    return wait.failed && wait.seen_ns - wait.since_ns >= kLongWait &&
+           std::ranges::any_of(wait.kernels, [&](const Work& work) {
+             return process.kernel(work.kernel).meanings.has(Meaning::kWaitsForPeers);
+           });
+  });
+}
+
+Kind kind_of(const Job& job, const Process& process, const Incident& incident) {
+  if (incident.nccl_returned(nccl_result::kRemoteError)) return Kind::kLostPeer;
+  if (incident.nccl_returned(nccl_result::kTimeout) || trapped_after_waiting(process, incident)) return Kind::kTimeout;
+  if (incident.nccl_returned(nccl_result::kSystemError) || (incident.call != nullptr && !incident.call->is_nccl()))
+    return Kind::kOwn;
+  if (incident.means(Meaning::kBetweenRanks) && incident.means(Meaning::kTimedOut)) return Kind::kTimeout;
+  if (std::ranges::any_of(process.waits, [&](const Wait& wait) { return gave_up_on(job, process, wait, incident); }))
+    return Kind::kTimeout;
+  if (incident.means(Meaning::kBetweenRanks) && incident.means(Meaning::kConnectionLost)) return Kind::kLostPeer;
+  return Kind::kOwn;
+}
+
+}  // namespace
+
+bool was_asked_to_stop(const Process& process) {
+  const bool raised_interruption = std::ranges::any_of(process.exceptions, [](const Exception& exception) {
+    return exception.how == Raised::kUncaught && exception.means(Meaning::kInterrupted);
+  });
+  // Shells and signal handlers exit with 128 plus the signal.
+  const int signal = process.signal.value_or(process.exit_code.value_or(0) - 128);
+  return process.ended() && (raised_interruption || is_request_to_stop(signal));
+}
+
+bool waits_for_other_ranks(const Process& process, const Wait& wait) {
+  return wait.kind != WaitKind::kGpu || !wait.batches.empty() || !wait.maybe_batches.empty() ||
+         std::ranges::any_of(wait.kernels, [&](const Work& work) {
+           return process.kernel(work.kernel).meanings.has(Meaning::kWaitsForPeers);
+         });
+}
+
+void classify_incidents(const Job& job, Process& process) {
+  for (auto incident = process.incidents.rbegin(); incident != process.incidents.rend(); ++incident) {
+    if (incident->kind != Kind::kOwn) continue;
+    incident->kind = kind_of(job, process, *incident);
+    const bool is_dismissal =
+        process.meanings.has(Meaning::kExitsOneWhenDismissed) && process.exit_code == 1 && !incident->relayed;
+    const bool follows_a_signal =
+        process.signalled_ns && incident->time_ns > *process.signalled_ns && incident->exception == nullptr;
+    const bool follows_giving_up = process.gave_up_ns.has_value();
+    const bool is_only_a_stop = incident->is_only_an_ending() && was_asked_to_stop(process);
+    if (incident->kind == Kind::kOwn && (is_dismissal || follows_a_signal || follows_giving_up || is_only_a_stop))
+      incident->kind = Kind::kSecondHand;
+    if (incident->kind != Kind::kTimeout || process.gave_up_ns) continue;
+    process.gave_up_ns = incident->time_ns;
+    // A watchdog may take a minute over its dumps before it ends the process.
+    for (const Wait& wait : process.waits) {
+      const bool ended_earlier = !wait.is_open && wait.seen_ns - wait.since_ns >= kSecond;
+      if (ended_earlier) process.gave_up_ns = std::min(*process.gave_up_ns, wait.seen_ns);
+    }
+  }
+}
+
+}  // namespace gputrace

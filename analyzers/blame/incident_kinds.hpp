@@ -1,0 +1,16 @@
+// Whether a failure is a process's own, or only the end of a wait for others. Work in flight makes nobody a victim,
+// since on a GPU there nearly always is some.
+#pragma once
+
+#include "analyzers/model/job.hpp"
+
+namespace gputrace {
+
+// Sets each incident's kind, and when the process gave up waiting.
+void classify_incidents(const Job& job, Process& process);
+
+bool was_asked_to_stop(const Process& process);
+
+bool waits_for_other_ranks(const Process& process, const Wait& wait);
+
+}  // namespace gputrace

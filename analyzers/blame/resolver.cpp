@@ -1,0 +1,202 @@
+#include "analyzers/blame/resolver.hpp"
+
+#include <algorithm>
+#include <csignal>
+#include <span>
+
+#include "analyzers/describe/waits.hpp"
+#include "tracer/format/hash.hpp"
+
+namespace gputrace {
+namespace {
+
+bool was_cut_short(const Process& process) {
+  const bool lost_its_peers = process.gave_up_ns || process.incident_of(Incident::Kind::kLostPeer) != nullptr;
+  const bool was_stopped = process.fate == Fate::kStoppedByLauncher || process.fate == Fate::kStoppedFromOutside ||
+                           process.fate == Fate::kVanished;
+  return (process.rank || !process.members.empty()) && !process.was_replaced && (lost_its_peers || was_stopped);
+}
+
+class Resolver {
+ public:
+  Resolver(const Job& job, const WaitGraph& waits, Locator& locator) : job_(job), waits_(waits), locator_(locator) {}
+
+  Findings resolve(std::vector<Proposal> proposals) {
+    std::ranges::stable_sort(proposals, {}, &Proposal::depth);
+    Findings kept;
+    for (auto first = proposals.begin(); first != proposals.end();) {
+      const auto last = std::find_if(first, proposals.end(),
+                                     [&](const Proposal& other) { return other.finding.rule != first->finding.rule; });
+      for (Finding& finding : fold({first, last})) kept.push_back(std::move(finding));
+      first = last;
+    }
+    // Of a notebook's errors, the latest is the one that its user is looking at.
+    std::ranges::stable_sort(kept, {},
+                             [](const Finding& finding) { return std::pair(finding.severity, -finding.shown_ns); });
+    return kept;
+  }
+
+ private:
+  // The proposals of one rule.
+  Findings fold(std::span<Proposal> proposals) {
+    Findings merged;
+    std::map<std::string, size_t> index_of;
+    for (auto& [finding, depth] : proposals) {
+      if (!is_news(finding, depth)) continue;
+      explained_.insert(finding.explains.incidents.begin(), finding.explains.incidents.end());
+      locate(finding);
+      const size_t index =
+          finding.merge_key ? index_of.emplace(key_of(finding), merged.size()).first->second : merged.size();
+      if (index != merged.size()) {
+        absorb(merged[index], finding);
+        continue;
+      }
+      merged.push_back(std::move(finding));
+      if (!merged.back().merge_key) name_victims(merged.back(), depth);
+    }
+    for (Finding& finding : merged) {
+      if (finding.merge_key) {
+        name_victims(finding, proposals.front().depth);
+        head_with_ranks(finding);
+      }
+      if (finding.severity == Severity::kError)
+        std::ranges::copy(finding.culprit_processes(), std::inserter(blamed_, blamed_.end()));
+    }
+    return merged;
+  }
+
+  bool is_news(const Finding& finding, Depth depth) const {
+    const auto& [incidents, standstills] = finding.explains;
+    const auto is_covered = [&](const Process* process) { return covered_.contains(process); };
+    if (!incidents.empty())
+      return !std::ranges::all_of(incidents, [&](const Incident* one) { return explained_.contains(one); });
+    // Ranks that are out of step on one communicator are so on their others.
+    if (depth == Depth::kDisagreement && std::ranges::any_of(standstills, is_covered)) return false;
+    if (!standstills.empty()) return !std::ranges::all_of(standstills, is_covered);
+    // A warning about a process adds nothing to an error of its own.
+    const auto is_blamed = [&](const Culprit& culprit) { return blamed_.contains(culprit.process); };
+    return depth != Depth::kObservation || finding.severity != Severity::kWarning || finding.culprits.empty() ||
+           !std::ranges::all_of(finding.culprits, is_blamed);
+  }
+
+  void locate(Finding& finding) const {
+    if (finding.place.process != nullptr)
+      finding.location = locator_.location(*finding.place.process, finding.place.site);
+    // Stable across runs, hosts and edits elsewhere in the file.
+    const std::string place =
+        finding.location ? fmt::format("{}:{}", base_name(finding.location->file), finding.location->function) : "";
+    finding.fingerprint = fmt::format("{:016x}", hash_text(place, hash_text(finding.rule)));
+    if (finding.confidence == Confidence::kProbable && !mentions(finding.summary, {"probably"}))
+      finding.evidence.emplace_back("this is probably the cause, but the trace does not prove it");
+  }
+
+  static std::string key_of(const Finding& finding) {
+    const Frame place = finding.location.value_or(Frame{});
+    return fmt::format("{}|{}:{}:{}|{}", static_cast<int>(finding.severity), place.file, place.line, place.function,
+                       finding.merge_key.value_or(""));
+  }
+
+  // One finding for all the processes that went wrong in the same way.
+  static void absorb(Finding& into, const Finding& alike) {
+    std::ranges::copy(alike.culprits, std::back_inserter(into.culprits));
+    std::ranges::copy(alike.explains.standstills, std::back_inserter(into.explains.standstills));
+  }
+
+  void head_with_ranks(Finding& finding) const {
+    const auto workers =
+        std::ranges::count_if(job_.processes, [](const auto& process) { return !process->is_launcher; });
+    if (finding.culprits.empty() || (workers < 2 && job_.rank_count() < 2)) return;
+    Processes others = finding.culprit_processes();
+    std::erase(others, finding.culprits.front().process);
+    finding.summary = fmt::format("{}: {}", name_of(*finding.culprits.front().process), finding.summary);
+    if (!others.empty()) finding.summary += fmt::format("; likewise {}", names_of(others));
+  }
+
+  void name_victims(Finding& finding, Depth depth) {
+    const Processes& standstills = finding.explains.standstills;
+    if (standstills.empty()) return;
+    const WaitGraph::Fallout fallout = waits_.waiting_for(standstills);
+    const Processes culprits = finding.culprit_processes();
+    const std::set<const Process*> guilty(culprits.begin(), culprits.end());
+    Processes waiting = processes_of(fallout.waiters), ended;
+    for (const Process* process : standstills) {
+      if (waits_.any_wait_ns(*process) > 0 && !guilty.contains(process)) waiting.push_back(process);
+    }
+    // Once one process has ended over it, launchers and broken connections take the rest along.
+    const auto has_ended_badly = [](const Process* process) {
+      return process->fate == Fate::kFailed || process->gave_up_ns || process->fate == Fate::kLostPeer;
+    };
+    const bool ended_the_job = finding.severity == Severity::kError &&
+                               (std::ranges::any_of(standstills, has_ended_badly) ||
+                                std::ranges::any_of(waiting, has_ended_badly) || depth == Depth::kDeath);
+    for (const auto& process : job_.processes) {
+      if (ended_the_job && was_cut_short(*process) && !guilty.contains(process.get()) &&
+          !has_another_reason(*process, waiting))
+        ended.push_back(process.get());
+    }
+    finding.victims = waiting;
+    std::ranges::copy(ended, std::back_inserter(finding.victims));
+    std::erase_if(finding.victims, [&](const Process* process) {
+      return guilty.contains(process) || process->own_failure() != nullptr;
+    });
+    finding.victims = in_rank_order(std::move(finding.victims));
+    for (const Processes* processes : {&standstills, &std::as_const(finding.victims)}) {
+      for (const Process* process : *processes) cover(*process);
+    }
+
+    // These rules have said in their own words where their processes stand.
+    if (depth != Depth::kDisagreement && depth != Depth::kCycle && depth != Depth::kStall)
+      describe_waits(fallout, finding);
+    const bool says_who_waits = depth == Depth::kDeath || depth == Depth::kTransport || depth == Depth::kAbsence;
+    if (says_who_waits || !waiting.empty()) finding.data.emplace_back("waiting_ranks", ranks_of(waiting));
+    std::erase_if(ended, [](const Process* process) { return !process->ended() || process->own_failure() != nullptr; });
+    if (ended.empty() || depth == Depth::kDisagreement || depth == Depth::kCycle || depth == Depth::kStall) return;
+    finding.evidence.push_back(fmt::format("{}, ended by the launcher or a timeout, {}", names_of(ended),
+                                           ended.size() == 1 ? "is a victim" : "are victims"));
+  }
+
+  // It had already given up a wait that this finding does not explain, as in another world of the job.
+  bool has_another_reason(const Process& process, const Processes& waiting) const {
+    return process.gave_up_ns && waits_.any_wait_ns(process) > 0 && job_.worlds.size() > 1 &&
+           std::ranges::count(waiting, &process) == 0;
+  }
+
+  // A timeout, a broken connection or a bare exit status adds nothing to a finding that says why the process stopped.
+  void cover(const Process& process) {
+    covered_.insert(&process);
+    for (const Incident& incident : process.incidents) {
+      const bool is_bare_status =
+          incident.is_only_an_ending() && process.signal != SIGKILL && process.fate == Fate::kFailed;
+      if (incident.kind != Incident::Kind::kOwn || is_bare_status) explained_.insert(&incident);
+    }
+  }
+
+  void describe_waits(const WaitGraph::Fallout& fallout, Finding& finding) const {
+    constexpr size_t kMostShown = 4;
+    Processes further;
+    for (size_t i = 0; i < fallout.gatherings.size(); ++i) {
+      if (i < kMostShown)
+        finding.evidence.push_back(describe(locator_, *fallout.gatherings[i]));
+      else
+        std::ranges::copy(processes_of(fallout.gatherings[i]->waiters), std::back_inserter(further));
+    }
+    if (further.empty()) return;
+    finding.evidence.push_back(fmt::format(
+        "{} hold up {} in turn", counted(fallout.gatherings.size() - kMostShown, "more wait"), names_of(further)));
+  }
+
+  const Job& job_;
+  const WaitGraph& waits_;
+  Locator& locator_;
+  std::set<const Incident*> explained_;
+  std::set<const Process*> covered_;  // A finding says why they stopped.
+  std::set<const Process*> blamed_;   // By an error.
+};
+
+}  // namespace
+
+Findings resolve(const Job& job, const WaitGraph& waits, Locator& locator, std::vector<Proposal> proposals) {
+  return Resolver(job, waits, locator).resolve(std::move(proposals));
+}
+
+}  // namespace gputrace

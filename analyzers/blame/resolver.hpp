@@ -1,0 +1,36 @@
+// The only place that folds findings into each other, orders them, and names their victims.
+#pragma once
+
+#include "analyzers/blame/wait_graph.hpp"
+#include "analyzers/model/finding.hpp"
+
+namespace gputrace {
+
+// How far back in the chain from cause to symptom a rule's findings lie. Of two that explain the same thing, the
+// earlier stands.
+enum class Depth {
+  kHardware,
+  kSetUp,         // The process could not have worked, as it was installed or started.
+  kMisuse,        // A mistake in the program, of which the failure is a consequence.
+  kEarlierWork,   // The failure belongs to an earlier call than the one that reported it.
+  kRefusal,       // The failure itself, and its circumstances.
+  kDisagreement,  // Between ranks. They then hang, time out or die.
+  kDeath,
+  kTransport,
+  kCycle,
+  kStuckGpu,  // Its rank is absent from later collectives, and holds up those that it has called.
+  kAbsence,
+  kStall,
+  kUnexplained,
+  kObservation,  // It explains nothing.
+};
+
+struct Proposal {
+  Finding finding;
+  Depth depth;
+};
+
+// The root cause first, then other errors, warnings and notes.
+Findings resolve(const Job& job, const WaitGraph& waits, Locator& locator, std::vector<Proposal> proposals);
+
+}  // namespace gputrace

@@ -1,0 +1,44 @@
+// The rows of the knowledge tables. There is one table for each framework or library, in a file of its name.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "analyzers/model/meaning.hpp"
+
+namespace gputrace {
+
+enum class Field : uint8_t {
+  kType,       // Of an exception: Python's name, or C++'s mangled one.
+  kMessage,    // Of an exception.
+  kFirstLine,  // Of that message; the rest is often a stack trace or general advice.
+  kDriverLog,
+  kInnermostFrame,  // Of a Python stack, written as "file:function".
+  kAnyFrame,
+  kLibrary,  // The file name of any native frame.
+  kThreadName,
+  kKernelName,  // Mangled.
+  kProgram,
+};
+
+// A field that holds `phrase`, and `also` if that is given, has the meaning. Both are in lower case and match in any.
+struct Sign {
+  Meaning meaning;
+  Field field;
+  std::string_view phrase;
+  std::string_view also = {};
+  bool rules_out = false;  // It then does not have the meaning, whatever other signs say.
+};
+
+constexpr Sign never(Meaning meaning, Field field, std::string_view phrase) {
+  return {meaning, field, phrase, {}, true};
+}
+
+std::span<const Sign> python_signs();
+std::span<const Sign> pytorch_signs();
+std::span<const Sign> jax_signs();
+std::span<const Sign> ray_signs();
+std::span<const Sign> cuda_signs();
+std::span<const Sign> nccl_signs();
+
+}  // namespace gputrace

@@ -1,0 +1,103 @@
+// What went wrong in a process.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "analyzers/model/call.hpp"
+#include "analyzers/model/meaning.hpp"
+
+namespace gputrace {
+
+// A variable of a frame of a traceback.
+struct Value {
+  enum class Kind : uint8_t { kTensor, kInteger, kIntegers };
+
+  uint32_t frame = 0;
+  Kind kind = Kind::kTensor;
+  size_t length = 0;             // The true number of dimensions or integers.
+  std::vector<int64_t> numbers;  // The first few.
+  std::string name;
+  std::string dtype;
+  std::string device;
+};
+
+enum class Raised : uint8_t {
+  kThrown,            // A C++ exception, at its throw.
+  kReported,          // A Python exception that was caught, and its traceback formatted.
+  kUncaught,          // Ended the main thread.
+  kUncaughtInThread,  // Ended another thread.
+  kShown,             // Shown by a notebook.
+  kCause,             // The cause or context of the next exception.
+  kAbort,
+  kDriverLog,  // No exception, but a message of the driver.
+};
+
+struct Exception {
+  Raised how = Raised::kUncaught;
+  int thread = 0;
+  int64_t time_ns = 0;
+  Site site;  // For a Python exception, the traceback.
+  std::string type;
+  std::string message;
+  std::string cell;  // The text of the notebook's cell.
+  std::vector<Value> values;
+
+  // From the knowledge tables.
+  Meanings meanings;
+  std::string missing_symbol;
+  std::string peer;                  // The other end of a connection that failed.
+  std::vector<std::string> devices;  // That the message names, such as "cpu" and "cuda:0", in that order.
+
+  bool is_python() const { return how >= Raised::kReported && how <= Raised::kShown; }
+  bool means(Meaning meaning) const { return meanings.has(meaning); }
+};
+
+// How long before a wrapper's exception another thread's counts as part of the same failure.
+inline constexpr int64_t kSiblingWindowNs = 10 * kSecond;
+
+// One occasion on which a process failed, with all the evidence that belongs to it.
+struct Incident {
+  enum class Kind {
+    kOwn,
+    kTimeout,     // It gave up a wait for other ranks.
+    kLostPeer,    // Its connection to another rank broke.
+    kSecondHand,  // It only passes on another's failure, follows from being stopped, or is a helper's that nobody
+                  // minded.
+  };
+
+  Kind kind = Kind::kOwn;
+  Severity severity = Severity::kError;  // The most that it can be: less if the job got past it, or may yet.
+  const Exception* exception = nullptr;  // Where it began, inside any wrappers.
+  const Exception* wrapper = nullptr;    // The exception that passed it on, if another did.
+  std::vector<const Exception*> causes;
+  std::vector<const Exception*> siblings;  // Other threads that failed along with it.
+  const Exception* thrown = nullptr;       // The C++ exception behind it, or the abort.
+  const Call* call = nullptr;              // The CUDA or NCCL call behind it.
+  const Call* noticed_at = nullptr;        // Where a left-over error came to light.
+  bool call_is_certain = true;
+  bool relayed = false;   // Another process failed because of it.
+  bool survived = false;  // The process did more work afterwards.
+  int64_t time_ns = 0;
+
+  // The exception that says most, if there is any.
+  const Exception* failure() const { return exception != nullptr ? exception : thrown; }
+  Site site() const;
+  std::string_view message() const { return failure() != nullptr ? std::string_view(failure()->message) : ""; }
+  bool means(Meaning meaning) const { return failure() != nullptr && failure()->means(meaning); }
+  // Nothing is known of it but how the process ended.
+  bool is_only_an_ending() const { return failure() == nullptr && call == nullptr; }
+  bool call_returned(int32_t cuda_result) const {
+    return call != nullptr && !call->is_nccl() && call->result == cuda_result;
+  }
+  bool nccl_returned(int32_t result) const { return call != nullptr && call->is_nccl() && call->result == result; }
+};
+
+inline Site Incident::site() const {
+  Site site = call != nullptr ? call->site : Site{};
+  if (thrown != nullptr) site = thrown->site;
+  if (exception != nullptr && exception->site.python != 0) site.python = exception->site.python;
+  return site;
+}
+
+}  // namespace gputrace

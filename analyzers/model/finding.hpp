@@ -1,0 +1,100 @@
+// What the analysis hands to the renderers.
+#pragma once
+
+#include <variant>
+
+#include "analyzers/model/job.hpp"
+
+namespace gputrace {
+
+// Proven means that no other explanation fits the evidence.
+enum class Confidence { kProven, kProbable };
+enum class Category { kCode, kConfig, kHardware, kNetwork, kUnknown };
+
+inline Confidence proven_if(bool certain) { return certain ? Confidence::kProven : Confidence::kProbable; }
+
+struct Fact;
+using Facts = std::vector<Fact>;
+
+// One field of a finding's `data`.
+struct Fact {
+  using Value = std::variant<std::monostate, bool, int64_t, std::string, std::vector<int>, std::vector<std::string>,
+                             std::vector<Facts>>;
+
+  Fact(std::string name, Value value) : name(std::move(name)), value(std::move(value)) {}
+  Fact(std::string name, std::string_view text) : Fact(std::move(name), Value(std::string(text))) {}
+  Fact(std::string name, const std::string& text) : Fact(std::move(name), Value(text)) {}
+  Fact(std::string name, const char* text) : Fact(std::move(name), std::string_view(text)) {}
+  Fact(std::string name, bool flag) : Fact(std::move(name), Value(flag)) {}
+  Fact(std::string name, std::integral auto number) : Fact(std::move(name), Value(static_cast<int64_t>(number))) {}
+  Fact(std::string name, std::optional<int> number)
+      : Fact(std::move(name), number ? Value(int64_t{*number}) : Value()) {}
+  Fact(std::string name, const std::optional<std::string>& text)
+      : Fact(std::move(name), text ? Value(*text) : Value()) {}
+
+  std::string name;
+  Value value;
+};
+
+struct Culprit {
+  const Process* process;
+  int ordinal = kNoDevice;
+};
+
+struct Place {
+  const Process* process = nullptr;
+  Site site;
+};
+
+// What a finding accounts for. The resolver drops one that has nothing left to explain.
+struct Explains {
+  std::vector<const Incident*> incidents;
+  Processes standstills;  // Why these stopped: they died, wait, or stay away from where others wait for them.
+};
+
+struct Finding {
+  Severity severity = Severity::kError;
+  Confidence confidence = Confidence::kProven;
+  Category category = Category::kCode;
+  std::string summary;
+  std::vector<std::string> evidence;
+  std::vector<std::vector<std::string>> table;  // The first row is the heading.
+  std::string fix;
+  Facts data;
+  std::vector<Culprit> culprits;
+  Place place;
+  // One process's finding merges with others' of the same rule, place and key, and is then headed by all their ranks.
+  std::optional<std::string> merge_key;
+  Explains explains;
+
+  // For an exception that a notebook showed: when, and the text of its cell.
+  int64_t shown_ns = 0;
+  std::string cell;
+
+  // Set after the rule has returned it.
+  std::string_view rule;
+  Processes victims;
+  std::optional<Frame> location;
+  std::string fingerprint;
+  bool suppressed = false;
+
+  Processes culprit_processes() const {
+    Processes processes;
+    for (const Culprit& culprit : culprits) processes.push_back(culprit.process);
+    return processes;
+  }
+};
+
+using Findings = std::vector<Finding>;
+
+// Something that the evidence cannot show.
+struct Gap {
+  std::string kind;
+  std::vector<int> ranks;
+  std::string message;
+  bool is_decisive = false;  // With it, finding nothing does not mean that nothing is wrong.
+};
+
+enum class Ending { kRunning, kSucceeded, kFailed, kHung, kInterrupted, kUnknown };
+
+}  // namespace gputrace

@@ -1,0 +1,67 @@
+// What a message, a stack or a name is known to mean. The tables in knowledge/ assign these, and rules only read them.
+#pragma once
+
+#include <cstdint>
+
+namespace gputrace {
+
+enum class Meaning : uint8_t {
+  // Of an exception: what its message is about.
+  kAboutCuda,       // CUDA, a GPU or its driver.
+  kAboutGpuWork,    // Anything that a failed CUDA or NCCL call may be reported as.
+  kAboutDevices,    // Which devices there are.
+  kAboutShapes,     // Sizes that do not fit.
+  kAboutPlacement,  // Where a tensor is.
+  kMixedDevices,    // Operands are on different devices.
+  kHostArray,       // A NumPy array was given to the GPU.
+  kToHostArray,     // A GPU's tensor was to become a NumPy array.
+  kDoesNotExist,
+  kOutOfMemory,
+  kForked,
+  kPyTorchWithoutCuda,
+  kJaxWithoutCuda,
+  kTimedOut,
+  kConnectionLost,
+  kBetweenRanks,  // It comes from NCCL, Gloo or the store.
+  kFromGlooOrStore,
+  kInterrupted,  // The process was asked to stop.
+  kExitRequest,  // The program's own way to exit.
+  kPassedOn,     // It reports another process's failure.
+  kGpuLost,      // Of a message of the driver.
+
+  // Of a stack.
+  kInHostCollective,  // Gloo or the store, unless a CUDA or NCCL call is in progress too.
+  kInGpuLibrary,
+  kInBackward,
+  kInCudaStart,
+  kInOptimizer,
+  kInReplica,
+  kInReplicaGather,
+  kAwaitsRequests,  // A notebook, a prompt or a server with nothing to do.
+
+  // Of a thread's name.
+  kRunsBackward,
+
+  // Of a kernel.
+  kChecksInput,
+  kWaitsForPeers,
+  kIsNccl,
+
+  // Of a program.
+  kExitsOneWhenDismissed,
+
+  kCount,
+};
+
+class Meanings {
+ public:
+  bool has(Meaning meaning) const { return (bits_ >> static_cast<int>(meaning) & 1) != 0; }
+  void add(Meaning meaning) { bits_ |= uint64_t{1} << static_cast<int>(meaning); }
+  void remove(Meaning meaning) { bits_ &= ~(uint64_t{1} << static_cast<int>(meaning)); }
+
+ private:
+  static_assert(static_cast<int>(Meaning::kCount) <= 64);
+  uint64_t bits_ = 0;
+};
+
+}  // namespace gputrace

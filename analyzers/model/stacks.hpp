@@ -1,0 +1,55 @@
+// A process's stacks, as a tree: each frame names its caller.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "analyzers/model/units.hpp"
+#include "tracer/values/frame.hpp"
+
+namespace gputrace {
+
+struct Library {
+  std::string path;
+  std::string build_id;  // Empty if it has none.
+  int version = 0;       // Of a CUDA runtime or NCCL that the job called.
+};
+
+struct NativeFrame {
+  const Library* library;  // Null if the address was in none.
+  uint64_t address;        // The return address, less the library's base.
+};
+
+// Ids are the importer's to choose. They must rise as frames are added, and a caller comes before its callees.
+class Stacks {
+ public:
+  // For the other calls here. Zero is the empty text.
+  uint32_t add_text(std::string_view text);
+  void add_python(uint32_t id, uint32_t caller, uint32_t file, uint32_t function, int line, uint32_t source = 0);
+  void add_native(uint32_t id, uint32_t caller, uint32_t library, uint64_t address);
+
+  // Innermost first, like all stacks.
+  std::vector<Frame> python(uint32_t innermost) const;
+  std::vector<NativeFrame> native(uint32_t innermost) const;
+  // The path of the library that one native frame is in; empty if unknown.
+  std::string_view library_of(uint32_t native_frame) const;
+
+  std::map<uint32_t, Library> libraries;
+
+ private:
+  struct PythonEntry {
+    uint32_t id, caller, file, function, source;
+    int line;
+  };
+  struct NativeEntry {
+    uint32_t id, caller, library;
+    uint64_t address;
+  };
+
+  std::vector<std::string> texts_{""};
+  std::vector<PythonEntry> python_;
+  std::vector<NativeEntry> native_;
+};
+
+}  // namespace gputrace

@@ -1,0 +1,112 @@
+#include "analyzers/rules/shared/memory.hpp"
+
+#include <algorithm>
+
+namespace gputrace {
+namespace {
+
+// A framework may refuse by its own limit, with no failing call. Its exception's type says so, and the trace which GPU.
+int fullest_device(const Process& process) {
+  std::map<int, uint64_t> bytes;
+  for (const Allocation& allocation : process.allocations) {
+    if (is_owned_device_memory(allocation.kind)) bytes[allocation.device] += allocation.size;
+  }
+  const auto fullest =
+      std::max_element(bytes.begin(), bytes.end(), [](const auto& a, const auto& b) { return a.second < b.second; });
+  if (fullest != bytes.end()) return fullest->first;
+  return process.devices.size() == 1 || process.calls.empty() ? 0 : process.calls.back().device;
+}
+
+void add_holders(const Job& job, const Process& process, const MemoryState& state, MemoryShortage& shortage) {
+  std::vector<MemoryState::Holder> holders = state.holders;
+  // Inside a container the driver knows other pids. Ours is then the smallest holder that has at least our allocations.
+  std::sort(holders.begin(), holders.end(), [](const auto& a, const auto& b) { return a.bytes < b.bytes; });
+  auto own = std::find_if(holders.begin(), holders.end(),
+                          [&](const MemoryState::Holder& holder) { return holder.pid == process.pid; });
+  if (own == holders.end()) {
+    own = std::find_if(holders.begin(), holders.end(), [&](const MemoryState::Holder& holder) {
+      return holder.bytes >= shortage.own && holder.bytes - shortage.own < (2ULL << 30);
+    });
+  }
+  if (own != holders.end()) {
+    shortage.own = std::max(shortage.own, own->bytes);
+    holders.erase(own);
+  }
+  if (state.used_bytes != 0) shortage.others = state.used_bytes - std::min(state.used_bytes, shortage.own);
+  for (auto holder = holders.rbegin(); holder != holders.rend(); ++holder) {
+    const auto relative = std::find_if(job.processes.begin(), job.processes.end(), [&](const auto& other) {
+      return other->pid == holder->pid && other->host == process.host;
+    });
+    shortage.holders.push_back(fmt::format(
+        "{} holds {}",
+        relative != job.processes.end() ? name_of(**relative) + " of this job" : fmt::format("pid {}", holder->pid),
+        byte_size(holder->bytes)));
+  }
+}
+
+}  // namespace
+
+std::string MemoryShortage::shares() const {
+  if (others_matter()) {
+    return fmt::format("{} {} of its {}, and this process {}",
+                       holders.size() == 1 ? "another process holds" : "other processes hold",
+                       byte_size(others.value_or(0)), byte_size(total), byte_size(own));
+  }
+  return fmt::format("this process {} {} of its {}", own > total / 10 * 8 ? "filled it, holding" : "holds",
+                     byte_size(own), byte_size(total));
+}
+
+Facts MemoryShortage::facts(const Process& process) const {
+  const Device* device = process.device(ordinal);
+  return {{"ordinal", ordinal},
+          {"nvidia_smi_index",
+           device != nullptr && device->smi_index >= 0 ? Fact::Value(int64_t{device->smi_index}) : Fact::Value()},
+          {"requested_bytes", requested != 0 ? Fact::Value(static_cast<int64_t>(requested)) : Fact::Value()},
+          {"total_bytes", total},
+          {"own_bytes", own},
+          {"other_bytes", others ? Fact::Value(static_cast<int64_t>(*others)) : Fact::Value()}};
+}
+
+std::optional<MemoryShortage> memory_shortage(const Job& job, const Failing& failing) {
+  const auto& [process, incident] = failing;
+  MemoryShortage shortage{};
+  if (incident.call_returned(cuda_result::kOutOfMemory)) {
+    const Call& call = *incident.call;
+    shortage.ordinal = call.has_ordinals() ? call.as<Call::Ordinals>().ordinal : call.device;
+    if (call.kind == CallKind::kAllocate) {
+      if (call.as<Call::Block>().kind == Memory::kPinned) return std::nullopt;
+      shortage.ordinal = call.as<Call::Block>().device;
+      shortage.requested = call.as<Call::Block>().size;
+    }
+  } else if (incident.call == nullptr && incident.means(Meaning::kOutOfMemory) && process.started) {
+    shortage.ordinal = fullest_device(process);
+  } else {
+    return std::nullopt;
+  }
+  if (const Device* device = process.device(shortage.ordinal)) shortage.total = device->total_bytes;
+  const MemoryState* latest = nullptr;
+  for (const auto& state : process.memory_states) {
+    const int64_t age = incident.time_ns - state.time_ns;
+    if (state.ordinal == shortage.ordinal && age > -kSecond && age < 60 * kSecond) latest = &state;
+  }
+  if (latest != nullptr) {
+    shortage.own = latest->own_bytes;
+    add_holders(job, process, *latest, shortage);
+  } else {
+    for (const Allocation& allocation : process.allocations) {
+      if (allocation.device == shortage.ordinal && is_owned_device_memory(allocation.kind))
+        shortage.own += allocation.size;
+    }
+  }
+  return shortage;
+}
+
+std::vector<int> idle_ordinals(const Job& job, const Process& process) {
+  std::vector<int> idle;
+  for (const Device& device : process.devices) {
+    if (!job.used_gpus.contains(device.uuid)) idle.push_back(device.ordinal);
+  }
+  return idle;
+}
+
+}  // namespace gputrace

@@ -1,0 +1,97 @@
+#include <algorithm>
+
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/absentees.hpp"
+
+namespace gputrace {
+namespace {
+
+// A kernel that waits for its peers is still a kernel, once they have all come.
+bool is_behind_a_kernel(const Analysis& analysis, const Stall& stall) {
+  if (stall.gathering == nullptr) return true;
+  const Gathering::Party& party = stall.gathering->parties.front();
+  return party.kernel != nullptr && !party.process->kernel(party.kernel->kernel).meanings.has(Meaning::kIsNccl) &&
+         !may_wait_for_untraced(analysis, stall);
+}
+
+void list_kernels(const Analysis& analysis, const Stall& stall, Finding& finding) {
+  constexpr size_t kMostRows = 8;
+  const Process& process = *stall.waiter.process;
+  std::vector<Facts> listed;
+  if (stall.kernels.size() > 1) finding.table = {{"launched at", "kernel"}};
+  for (const Work& work : stall.kernels) {
+    const std::string place = analysis.where(process, work.site), name = describe(process, work);
+    listed.push_back({{"kernel", name}, {"location", place}});
+    if (stall.kernels.size() > 1 && listed.size() <= kMostRows) finding.table.push_back({place, name});
+  }
+  finding.data = {
+      {"kernel", stall.kernels.empty() ? std::nullopt : std::optional(describe(process, stall.kernels.front()))},
+      {"waited_seconds", stall.waiter.waited_ns / kSecond},
+      {"suspects", listed}};
+}
+
+Finding describe_stall(const Analysis& analysis, const Stall& stall, bool timed_out) {
+  const auto& [process, wait, waited_ns] = stall.waiter;
+  const std::vector<Work>& kernels = stall.kernels;
+  const std::string what = kernels.size() == 1 ? describe(*process, kernels.front()) : "work";
+  Finding finding{.severity = timed_out ? Severity::kError : Severity::kWarning,
+                  .confidence = Confidence::kProbable,
+                  .category = kernels.empty() ? Category::kUnknown : Category::kCode,
+                  .summary = fmt::format("{} on {} has not finished in {}", what, gpu_name(*process, wait->device),
+                                         duration(waited_ns)),
+                  .fix = "if it is not meant to take that long, check it for a loop or a wait that never ends",
+                  .culprits = {{process, wait->device}},
+                  .place = {process, kernels.empty() ? wait->site : kernels.front().site},
+                  .merge_key = what,
+                  .explains = {.standstills = {process}}};
+  if (kernels.size() > 1) {
+    finding.summary += fmt::format("; it is probably one of {} kernels, of which the first is {}", kernels.size(),
+                                   describe(*process, kernels.front()));
+    finding.fix =
+        "run with CUDA_LAUNCH_BLOCKING=1 to single out the kernel; then check it for a loop or a wait that never ends";
+  }
+  if (wait->grip != Grip::kWatched)
+    finding.evidence.push_back(fmt::format("the host waits for it at {}", analysis.where(*process, wait->site)));
+  list_kernels(analysis, stall, finding);
+  return finding;
+}
+
+Findings check(const Analysis& analysis) {
+  // Of a process's waits, the one with the fewest kernels in doubt says most.
+  std::map<const Process*, const Stall*> by_process;
+  for (const Stall& stall : analysis.waits.stalls()) {
+    if (!is_behind_a_kernel(analysis, stall)) continue;
+    const auto doubt = [](const Stall& one) { return std::pair(one.kernels.empty(), one.kernels.size()); };
+    const Stall*& best = by_process[stall.waiter.process];
+    if (best == nullptr || doubt(stall) < doubt(*best)) best = &stall;
+  }
+  if (by_process.empty()) return {};
+  Processes stuck;
+  std::vector<Waiter> waiters;
+  for (const auto& [process, stall] : by_process) {
+    stuck.push_back(process);
+    waiters.push_back(stall->waiter);
+  }
+  const bool timed_out = analysis.timed_out(waiters) || analysis.timed_out(analysis.waits.waiting_for(stuck).waiters);
+  Findings found;
+  for (const Process* process : in_rank_order(stuck))
+    found.push_back(describe_stall(analysis, *by_process.at(process), timed_out));
+  return found;
+}
+
+}  // namespace
+
+extern const Rule kStalledKernel{
+    .name = "stalled-kernel",
+    .meaning =
+        "A thread has long waited for GPU work that is not a collective. The finding gives the kernels that were not "
+        "seen to finish, and their lines. A kernel may be meant to run that long, so this is a warning after 5 s, and "
+        "an error once a timeout has ended the job.",
+    .example = "A kernel's loop never ends on some input, and the job stands at loss.item().",
+    .fix = "Check the kernel's loops and barriers. CUDA_LAUNCH_BLOCKING=1 narrows several kernels to one.",
+    .data = "kernel, waited_seconds, waiting_ranks, suspects: kernel, location",
+    .depth = Depth::kStuckGpu,
+    .means_hang = true,
+    .check = check};
+
+}  // namespace gputrace
