@@ -21,6 +21,7 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_C
 include(tools/cmake/Compiler.cmake)
 include(tools/cmake/VendorHeaders.cmake)
 include(tools/cmake/Libraries.cmake)
+include(tools/cmake/Layers.cmake)
 
 add_subdirectory(tracer)
 add_subdirectory(shim)

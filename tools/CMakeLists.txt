@@ -1,9 +1,9 @@
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS report/*.cpp commands/*.cpp attach/*.cpp watch/*.cpp check/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS report/*.cpp commands/*.cpp attach/*.cpp run/*.cpp watch/*.cpp check/*.cpp)
 add_library(commands STATIC ${sources})
 target_link_libraries(commands PUBLIC analyzers PRIVATE trace_writer libraries::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
-                      cuda13_headers libraries::elfutils libraries::zlib libraries::zstd libraries::lz4)
+                      cuda13_headers libraries::elfutils libraries::unwind libraries::zlib libraries::zstd libraries::lz4)
 target_compile_definitions(commands PUBLIC GPUTRACE_VERSION="${PROJECT_VERSION}")
 include(html/Page.cmake)
 

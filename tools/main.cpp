@@ -1,6 +1,7 @@
 // gputrace and gputrace-report: the command line.
 #include <CLI/CLI.hpp>
 
+#include <filesystem>
 #include "tools/cli/completion.hpp"
 #include "tools/cli/examples.hpp"
 #include "tools/commands/check.hpp"
@@ -28,9 +29,21 @@ CLI::Option* add_list(CLI::App& command, const char* name, std::vector<T>& value
   return command.add_option(name, values, description)->allow_extra_args(false)->delimiter(',');
 }
 
+std::string format_for_file(const std::string& path) {
+  const std::string extension = CLI::detail::to_lower(std::filesystem::path(path).extension());
+  if (extension == ".html" || extension == ".htm") return "html";
+  return extension == ".json" ? "json" : "text";
+}
+
 template <class Options>
 void add_outcome(CLI::App& command, Options& options) {
-  command.add_option("-o,--output", options.output, "Write to a file")->type_name("FILE");
+  const auto set_output = [&](const std::string& path) {
+    options.output = path == "-" ? "" : path;
+    if (command.count("--format") == 0) options.format = format_for_file(path);
+  };
+  command
+      .add_option_function<std::string>("-o,--output", set_output, "Write to a file; .html and .json choose the format")
+      ->type_name("FILE");
   command.add_option("--fail-on", options.fail_on, "What gives exit status 1 (default: error)")
       ->check(CLI::IsMember({"error", "warning", "never"}));
   add_list(command, "--ignore", options.ignore, "Suppress a rule's findings")->type_name("RULE");
@@ -66,14 +79,21 @@ void add_run(CLI::App& app, std::vector<std::string>& arguments, int& status) {
       *app.add_subcommand("run", "Run a command under the shim, and report if anything is wrong: run [--] CMD...");
   RunOptions& options = run_with(command, run_command, status);
   command
-      .add_option("--hang-timeout", options.hang_timeout_seconds, "Report and end the job once it has hung this long")
+      .add_option("--hang-timeout", options.hang_timeout_seconds,
+                  "Report and end the job once a thread has waited this long in NCCL")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(1.0, 1e9));
+  command
+      .add_option("--stall-timeout", options.stall_timeout_seconds,
+                  "Report and end the job once it has made no progress of any kind for this long")
       ->type_name("SECONDS")
       ->check(CLI::Range(1.0, 1e9));
   command.add_flag("--cupti", options.cupti, "Also record when kernels really ran; this costs more");
   if (arguments.empty() || arguments[0] != "run") return;
   auto word = arguments.begin() + 1;
   while (word != arguments.end() && word->starts_with('-') && *word != "--") {
-    const bool takes_next = *word++ == "--hang-timeout";
+    const bool takes_next = *word == "--hang-timeout" || *word == "--stall-timeout";
+    ++word;
     if (takes_next && word != arguments.end()) ++word;
   }
   options.command.assign(word != arguments.end() && *word == "--" ? word + 1 : word, arguments.end());
@@ -110,7 +130,7 @@ void add_check(CLI::App& app, int& status) {
   CheckOptions& options = run_with(command, check_command, status);
   command.add_option("PATH", options.paths,
                      "Libraries, executables, wheels or folders (default: the active Python environment)");
-  add_list(command, "--gpu", options.gpus, "A model or a compute capability (default: this machine's GPUs)")
+  add_list(command, "--gpu", options.gpus, "Models or compute capabilities (default: this machine's GPUs)")
       ->type_name("GPU");
   command.add_option("--driver", options.driver, "As nvidia-smi shows it: 550.54.15, or its CUDA version, 12.4")
       ->type_name("VERSION");

@@ -19,47 +19,13 @@ struct AddressSpace::Callbacks {
     return -1;
   }
 
-  static pid_t no_next_thread(Dwfl*, void*, void**) { return 0; }
-
-  static bool get_thread(Dwfl*, pid_t, void* owner, void** thread_owner) {
-    *thread_owner = owner;
-    return true;
-  }
-
-  // From the copy: the thread has long moved on.
-  static bool read_stack(Dwfl*, Dwarf_Addr address, Dwarf_Word* word, void* owner) {
-    const ThreadCapture& capture = *static_cast<AddressSpace*>(owner)->capture_;
-    const std::string_view bytes = slice(capture.stack, address - capture.stack_pointer, sizeof *word);
-    return bytes.copy(reinterpret_cast<char*>(word), sizeof *word) == sizeof *word;
-  }
-
-  static bool set_registers(Dwfl_Thread* thread, void* owner) {
-    const ThreadCapture& capture = *static_cast<AddressSpace*>(owner)->capture_;
-    dwfl_thread_state_register_pc(thread, capture.program_counter);
-    return capture.registers.empty()
-               ? dwfl_thread_state_registers(thread, kStackPointerRegister, 1, &capture.stack_pointer)
-               : dwfl_thread_state_registers(thread, 0, capture.registers.size(), capture.registers.data());
-  }
-
-  static int add_frame(Dwfl_Frame* frame, void* list) {
-    constexpr size_t kDeepest = 256;
-    auto& addresses = *static_cast<std::vector<uint64_t>*>(list);
-    Dwarf_Addr address = 0;
-    bool is_exact = false;
-    if (!dwfl_frame_pc(frame, &address, &is_exact)) return DWARF_CB_ABORT;
-    addresses.push_back(address + (is_exact ? 1 : 0));
-    return addresses.size() < kDeepest ? DWARF_CB_OK : DWARF_CB_ABORT;
-  }
-
   static constexpr Dwfl_Callbacks kFiles{find_elf, no_debug_file, nullptr, nullptr};
-  static constexpr Dwfl_Thread_Callbacks kThreads{no_next_thread, get_thread, read_stack,
-                                                  set_registers,  nullptr,    nullptr};
 };
 
-AddressSpace::AddressSpace(const Target& target, const RemoteMemory& memory)
-    : target_(target), memory_(memory), session_(dwfl_begin(&Callbacks::kFiles)) {
+AddressSpace::AddressSpace(const std::vector<MappedFile>& files, const RemoteMemory& memory)
+    : files_(files), memory_(memory), session_(dwfl_begin(&Callbacks::kFiles)) {
   if (session_ == nullptr) throw std::bad_alloc();
-  for (const MappedFile& file : target.files) {
+  for (const MappedFile& file : files) {
     Dwfl_Module* module =
         file.has_code ? dwfl_report_module(session_, file.path.c_str(), file.start, file.end) : nullptr;
     void** owner = nullptr;
@@ -67,13 +33,12 @@ AddressSpace::AddressSpace(const Target& target, const RemoteMemory& memory)
     if (owner != nullptr) *owner = this;
   }
   dwfl_report_end(session_, nullptr, nullptr);
-  dwfl_attach_state(session_, nullptr, target.pid, &Callbacks::kThreads, this);
 }
 
 AddressSpace::~AddressSpace() { dwfl_end(session_); }
 
-const MappedFile* AddressSpace::file_at(uint64_t address) const {
-  for (const MappedFile& file : target_.files) {
+const MappedFile* file_at(const std::vector<MappedFile>& files, uint64_t address) {
+  for (const MappedFile& file : files) {
     if (address >= file.start && address < file.end) return &file;
   }
   return nullptr;
@@ -101,12 +66,12 @@ uint64_t AddressSpace::symbol(const MappedFile& file, std::string_view name) con
   return 0;
 }
 
-std::vector<uint64_t> AddressSpace::unwind(int thread, const ThreadCapture& capture) {
-  std::vector<uint64_t> addresses;
-  capture_ = &capture;
-  if (capture.program_counter != 0) dwfl_getthread_frames(session_, thread, Callbacks::add_frame, &addresses);
-  capture_ = nullptr;
-  return addresses;
+std::optional<StackUnwinder::Library> AddressSpace::library_at(uint64_t address) const {
+  const MappedFile* mapped = file_at(address);
+  if (mapped == nullptr || !mapped->has_code) return std::nullopt;
+  StackUnwinder::Library library{};
+  library.file = dwfl_module_getelf(dwfl_addrmodule(session_, mapped->start), &library.base);
+  return library.file != nullptr ? std::optional(library) : std::nullopt;
 }
 
 }  // namespace gputrace

@@ -35,6 +35,8 @@ class InjectedShim {
  public:
   explicit InjectedShim(Target target)
       : target_(std::move(target)), memory_(open(proc_path(target_.pid, "mem").c_str(), O_RDWR | O_CLOEXEC)) {
+    // The descriptor stays with the process that had the pid when it was opened.
+    if (!is_alive()) fail("it has exited");
     if (!memory_) throw InputError(explain_refusal(target_.pid));
   }
   InjectedShim(const InjectedShim&) = delete;
@@ -101,7 +103,9 @@ class InjectedShim {
 
   // While the loader is still mapping the shim, its address may not be final; so it is looked up afresh each time.
   bool find_shared_state() {
-    target_ = Target(target_.pid);
+    Target again(target_.pid);
+    if (again.identity.process_start != target_.identity.process_start) fail("it has exited");
+    target_ = std::move(again);
     shared_ = symbol_in(target_, {"libgputrace"}, "gputrace_injection");
     return shared_ != 0;
   }

@@ -14,6 +14,13 @@ class RemoteMemory {
 
   bool is_readable() const { return static_cast<bool>(file_); }
 
+  // False once the process has ended or replaced its program, whoever has its pid by then. Until that, reading an
+  // address that is not mapped is an error; afterwards it is the end of the file.
+  bool is_in_use() const {
+    char byte = 0;
+    return is_readable() && pread(file_.get(), &byte, 1, 0) != 0;
+  }
+
   // Shorter than `size` where the mapping ends.
   std::string bytes(uint64_t address, size_t size) const {
     std::string result(size, '\0');

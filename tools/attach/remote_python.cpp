@@ -3,7 +3,9 @@
 #include <set>
 
 #include "tools/attach/python_lines.hpp"
+#include "tracer/arch/arch.hpp"
 #include "tracer/format/hash.hpp"
+#include "tracer/inspect/python_walker.hpp"
 
 namespace gputrace {
 namespace {
@@ -19,15 +21,31 @@ constexpr PythonThreadLayout kThreadLayouts[] = {
 };
 // clang-format on
 
-// Where glibc keeps the kernel's id in what a pthread_t points to.
-#if defined(__x86_64__)
-constexpr int kThreadIdInHandle = 720;
-#elif defined(__aarch64__)
-constexpr int kThreadIdInHandle = 208;
-#endif
-
 // The memory may change under the reader, so every length and chain is bounded.
-constexpr size_t kDeepest = 200, kMostThreads = 4096, kLongestText = 1024, kMostItems = 4096, kLargestTable = 1 << 20;
+constexpr size_t kMostThreads = 4096, kLongestText = 1024, kMostItems = 4096, kLargestTable = 1 << 20;
+
+// Spares a system call for each character of a string.
+class ReadAhead {
+ public:
+  explicit ReadAhead(const RemoteMemory& memory) : memory_(memory) {}
+
+  template <class T>
+  T value(uint64_t address) const {
+    constexpr size_t kWindow = 512;
+    if (address < start_ || address - start_ + sizeof(T) > bytes_.size()) {
+      start_ = address;
+      bytes_ = memory_.bytes(address, kWindow);
+    }
+    T result{};
+    if (bytes_.size() >= sizeof result) memcpy(&result, &bytes_[address - start_], sizeof result);
+    return result;
+  }
+
+ private:
+  const RemoteMemory& memory_;
+  mutable uint64_t start_ = 0;
+  mutable std::string bytes_;
+};
 
 // Before 3.11 only the file's name tells the version.
 int minor_in_name(std::string_view path) {
@@ -36,20 +54,12 @@ int minor_in_name(std::string_view path) {
   return parse_integer(slice(rest, 0, rest.find_first_not_of("0123456789"))).value_or(0);
 }
 
-void append_utf8(std::string& text, uint32_t point) {
-  // Python stands for a path's undecodable bytes with these surrogates.
-  const bool raw_byte = point >= 0xdc80 && point <= 0xdcff;
-  const int following = point < 0x80 || raw_byte ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
-  text += static_cast<char>(following == 0 ? point : 0xff80 >> following | point >> 6 * following);
-  for (int left = following; left-- > 0;) text += static_cast<char>(0x80 | (point >> 6 * left & 0x3f));
-}
-
 }  // namespace
 
-RemotePython::RemotePython(const Target& target, const AddressSpace& space, const RemoteMemory& memory)
+RemotePython::RemotePython(const std::vector<MappedFile>& files, const AddressSpace& space, const RemoteMemory& memory)
     : memory_(memory) {
-  for (const MappedFile& file : target.files) {
-    const bool may_be_python = &file == &target.files.front() || base_name(file.path).starts_with("libpython3");
+  for (const MappedFile& file : files) {
+    const bool may_be_python = &file == &files.front() || base_name(file.path).starts_with("libpython3");
     if (!may_be_python || !file.has_code || (runtime_ = space.symbol(file, "_PyRuntime")) == 0) continue;
     const uint64_t version = space.symbol(file, "Py_Version");
     const int minor = version != 0 ? memory.value<uint8_t>(version + 2) : minor_in_name(file.path);
@@ -72,30 +82,25 @@ std::map<int, uint64_t> RemotePython::thread_states() const {
   // Newest first, and a thread that is being started briefly carries its creator's handle: so the last one wins.
   for (size_t count = 0; state != 0 && count < kMostThreads;
        ++count, state = memory_.value(state + threads_->thread_next))
-    states[memory_.value<int>(memory_.value(state + threads_->thread_handle) + kThreadIdInHandle)] = state;
+    states[memory_.value<int>(memory_.value(state + threads_->thread_handle) + arch::kThreadIdInHandle)] = state;
   return states;
 }
 
 std::vector<RemotePython::Position> RemotePython::positions(uint64_t thread_state) const {
   std::vector<Position> found;
-  uint64_t frame = memory_.value(thread_state + layout_->thread_frame);
-  if (layout_->has_cframe()) frame = memory_.value(frame + layout_->cframe_frame);
-  for (; frame != 0 && found.size() < kDeepest; frame = memory_.value(frame + layout_->frame_previous)) {
-    constexpr uint64_t kTagBits = 7;
-    const uint64_t code = memory_.value(frame + layout_->frame_code) & ~kTagBits;
-    const uint64_t instruction = memory_.value(frame + layout_->frame_instruction);
-    const uint64_t offset = layout_->has_frame_objects_only() ? instruction * (layout_->minor == 9 ? 1 : 2)
-                                                              : instruction - code - layout_->code_instructions;
-    found.push_back({frame, code, static_cast<int>(offset)});
-  }
+  const PythonWalker frames(memory_, *layout_, code_type_);
+  frames.walk(frames.innermost(thread_state), [&](uint64_t frame) {
+    found.push_back({frame, frames.code_of(frame), frames.instruction_offset(frame)});
+    return true;
+  });
   return found;
 }
 
 std::optional<Frame> RemotePython::resolve(const Position& position) const {
   const uint64_t code = position.code;
-  if (memory_.value(code + python_offset::kType) != code_type_) return std::nullopt;
+  if (!PythonWalker(memory_, *layout_, code_type_).is_program_code(code)) return std::nullopt;
   Frame frame{true, text(memory_.value(code + layout_->code_name)), text(memory_.value(code + layout_->code_file))};
-  if (frame.file == "<shim>") return std::nullopt;
+
   const uint64_t table = memory_.value(code + threads_->code_line_table);
   const size_t size = std::min<size_t>(memory_.value(table + python_offset::kSize), kLargestTable);
   frame.line = python_line(layout_->minor, memory_.bytes(table + python_offset::kBytesData, size),
@@ -128,21 +133,8 @@ std::string RemotePython::dictionary_state(uint64_t dictionary) const {
 }
 
 std::string RemotePython::text(uint64_t string) const {
-  const auto state = memory_.value<uint8_t>(string + python_offset::kStringState);
-  const size_t width = state >> 2 & 7;
-  if (width == 0 || width > sizeof(uint32_t)) return "";
-  const bool compact = (state >> 5 & 1) != 0, ascii = (state >> 6 & 1) != 0;
-  const uint64_t data = compact ? string + (ascii ? layout_->ascii_data : layout_->compact_data)
-                                : memory_.value(string + layout_->compact_data);
-  const std::string points =
-      memory_.bytes(data, std::min<size_t>(memory_.value(string + python_offset::kSize), kLongestText) * width);
-  std::string result;
-  for (size_t i = 0; i + width <= points.size(); i += width) {
-    uint32_t point = 0;
-    memcpy(&point, &points[i], width);
-    append_utf8(result, point);
-  }
-  return result;
+  char buffer[kLongestText];
+  return std::string(PythonWalker(ReadAhead(memory_), *layout_, code_type_).text(string, buffer));
 }
 
 }  // namespace gputrace

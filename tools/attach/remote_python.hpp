@@ -3,7 +3,8 @@
 
 #include "tools/attach/address_space.hpp"
 #include "tracer/inspect/python_layout.hpp"
-#include "tracer/reader/frames.hpp"
+#include "tracer/reader/trace.hpp"
+#include "tracer/values/frame.hpp"
 
 namespace gputrace {
 
@@ -27,7 +28,10 @@ class RemotePython {
     int offset;
   };
 
-  RemotePython(const Target& target, const AddressSpace& space, const RemoteMemory& memory);
+  // Only the memory must outlive it.
+  RemotePython(const std::vector<MappedFile>& files, const AddressSpace& space, const RemoteMemory& memory);
+  RemotePython(const Target& target, const AddressSpace& space, const RemoteMemory& memory)
+      : RemotePython(target.files, space, memory) {}
 
   bool is_unsupported() const { return runtime_ != 0 && layout_ == nullptr; }
   // By thread id, as the process itself numbers its threads.

@@ -4,49 +4,20 @@
 
 #include <filesystem>
 
-#include "analyzers/model/threads.hpp"
+#include "analyzers/knowledge/knowledge.hpp"
+#include "tools/attach/additions.hpp"
+#include "tools/attach/thread_status.hpp"
 #include "tracer/format/hash.hpp"
+#include "tracer/format/snapshot.hpp"
 #include "tracer/inspect/recorded_context.hpp"
 #include "tracer/writer/clock.hpp"
 
 namespace gputrace {
 namespace {
 
-// Definitions to be appended to a trace. Equal ones are stored once.
-class Additions {
- public:
-  explicit Additions(const Trace& trace) : start_(wire::align8(trace.definitions.size())) {}
-
-  template <class Record>
-  wire::Id define(const Record& record, std::string_view tail = {}) {
-    constexpr size_t kHead = std::is_empty_v<Record> ? 0 : sizeof(Record);
-    const wire::Definition head{static_cast<uint32_t>(sizeof head + kHead + tail.size()), Record::kType};
-    std::string whole(reinterpret_cast<const char*>(&head), sizeof head);
-    whole.append(reinterpret_cast<const char*>(&record), kHead).append(tail).resize(wire::align8(head.size));
-    const auto [known, is_new] = ids_.try_emplace(whole, (start_ + bytes.size()) / 8);
-    if (is_new) bytes += whole;
-    return known->second;
-  }
-  wire::Id text(std::string_view content) { return content.empty() ? 0 : define(wire::Text{}, content); }
-
-  std::string bytes;
-
- private:
-  size_t start_;
-  std::map<std::string, wire::Id> ids_;
-};
-
 std::string link_target(int pid, std::string_view entry) {
   std::error_code error;
   return std::filesystem::read_symlink(proc_path(pid, entry).c_str(), error);
-}
-
-std::string thread_status(int pid, int thread) { return read_proc(pid, fmt::format("task/{}/status", thread)); }
-
-// The last of its ids is the one in its own PID namespace.
-int innermost_id(std::string_view status, int thread) {
-  const std::string_view ids = status_field(status, "NSpid");
-  return parse_integer(slice(ids, ids.rfind('\t') + 1)).value_or(thread);
 }
 
 }  // namespace
@@ -58,7 +29,8 @@ Snapshot::Snapshot(Target target, const Nvml& nvml)
       python_(target_, space_, memory_),
       executable_(link_target(target_.pid, "exe")),
       directory_(link_target(target_.pid, "cwd")) {
-  if (memory_.is_readable())
+  // If the process is still there, it is its memory that was opened, and not a later one's with the same pid.
+  if (memory_.is_readable() && target_.is_alive())
     capture_threads();
   else
     problem_ = explain_refusal(target_.pid);
@@ -139,12 +111,7 @@ void Snapshot::add_to(Trace& trace) const {
     if (file.has_code && is_gpu_library(file.path)) library_of(file);
   }
   for (const Thread& thread : threads_) {
-    wire::Site site{};
-    for (size_t depth = thread.python.size(); depth-- > 0;) {
-      const Frame& frame = thread.python[depth];
-      site.python = additions.define(
-          wire::PythonFrame{{}, site.python, additions.text(frame.file), additions.text(frame.function), frame.line});
-    }
+    wire::Site site{.python = additions.python_stack(thread.python)};
     for (size_t depth = thread.native.size(); depth-- > 0;) {
       const uint64_t address = thread.native[depth];
       const MappedFile* file = space_.file_at(address - 1);

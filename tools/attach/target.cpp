@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "analyzers/model/threads.hpp"
+#include "analyzers/knowledge/knowledge.hpp"
 #include "tracer/format/hash.hpp"
+#include "tracer/format/snapshot.hpp"
 #include "tracer/writer/clock.hpp"
 #include "tracer/writer/run_identity.hpp"
 
@@ -14,6 +15,104 @@ namespace gputrace {
 namespace {
 
 namespace fs = std::filesystem;
+
+// Reads only the first definitions, where the mark is.
+bool is_late_trace(const std::string& path) {
+  constexpr uint64_t kFirstBytes = 64 << 10;
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  wire::Header header{};
+  const auto read = [&](uint64_t offset, std::span<char> into) {
+    return std::max<ssize_t>(pread(file.get(), into.data(), into.size(), static_cast<off_t>(offset)), 0);
+  };
+  if (!read_header(file.get(), header)) return false;
+  const Trace start(path, read, header.definitions.offset + kFirstBytes,
+                    [](const wire::Header&) { return Liveness::kEnded; });
+  return !start.all<wire::LateStart>().empty();
+}
+
+// Rank and run follow from the variables exactly as they do in the shim, which reads its own environment.
+void identify_from(std::vector<std::string>& environment, wire::Identity& identity) {
+  std::vector<char*> entries(environment.size() + 1);
+  std::transform(environment.begin(), environment.end(), entries.begin(),
+                 [](std::string& text) { return text.data(); });
+  char** const own = std::exchange(environ, entries.data());
+  identify_rank(identity);
+  set_field(identity.run_id, shared_run_id().view());
+  environ = own;
+}
+
+using Children = std::multimap<int, int>;
+
+Children all_children() {
+  Children children;
+  for (const int pid : numbered_entries("/proc")) {
+    if (const auto status = process_status(pid); status && pid != getpid()) children.emplace(status->parent, pid);
+  }
+  return children;
+}
+
+// Importing a framework loads CUDA's libraries, but the driver's comes only with the first call.
+bool has_driver(const Target& target) {
+  return std::ranges::any_of(target.files,
+                             [](const MappedFile& file) { return base_name(file.path).starts_with("libcuda.so"); });
+}
+
+// Under srun, torchrun has the rank of its node, which may also be that of its only worker.
+bool was_given_rank(const Target& worker, const Target& root) {
+  const bool has_own_launcher = worker.variable("TORCHELASTIC_RUN_ID") != root.variable("TORCHELASTIC_RUN_ID");
+  return worker.identity.rank >= 0 && (worker.identity.rank != root.identity.rank || has_own_launcher);
+}
+
+// These inherit their parent's rank, as mp.spawn's workers do, but do not start CUDA themselves.
+bool is_loader_worker(const Target& child, const Target& parent) {
+  if (!child.trace_path.empty()) return false;
+  const bool is_fork = child.arguments == parent.arguments;
+  if (is_fork) return !has_driver(child) || has_driver(parent);
+  return parent.identity.rank >= 0 && !has_driver(child);
+}
+
+// Workers that number themselves are not all the rank that they inherited.
+void forget_rank(std::vector<Target>& workers, const Target& root) {
+  for (Target& worker : workers) {
+    if (root.identity.rank < 0 || worker.identity.rank != root.identity.rank) continue;
+    worker.identity.rank = worker.identity.local_rank = worker.identity.world_size = -1;
+    worker.identity.rendezvous = 0;
+  }
+}
+
+std::vector<Target> workers_under(const Target& root, const Children& children) {
+  std::vector<Target> below;
+  for (auto [child, end] = children.equal_range(root.pid); child != end; ++child) {
+    try {
+      for (Target& worker : workers_under(Target(child->second), children)) below.push_back(std::move(worker));
+    } catch (const InputError&) {
+      // Helpers come and go. If this was a rank, the report lists it as missing.
+      continue;
+    }
+  }
+  const int rank = root.identity.rank;
+  if (std::ranges::any_of(below, [&](const Target& other) { return was_given_rank(other, root); })) return below;
+  if (!root.uses_gpu_libraries()) {
+    const auto users = std::ranges::count_if(below, &Target::uses_gpu_libraries);
+    if (users > 1) forget_rank(below, root);
+    return users > 0 || rank < 0 ? below : std::vector{root};
+  }
+  std::erase_if(below, [&](const Target& other) { return is_loader_worker(other, root); });
+  forget_rank(below, root);
+  below.insert(below.begin(), root);
+  return below;
+}
+
+auto world_of(const Target& target) { return std::pair(target.identity.world_size, target.identity.rendezvous); }
+
+bool are_of_one_job(const Target& one, const Target& other) {
+  const std::string_view run = field_text(one.identity.run_id);
+  const auto slurm_job = one.variable("SLURM_JOB_ID");
+  return one.found_under == other.found_under || (!run.empty() && run == field_text(other.identity.run_id)) ||
+         (slurm_job && slurm_job == other.variable("SLURM_JOB_ID"));
+}
+
+}  // namespace
 
 std::vector<MappedFile> mapped_files(int pid) {
   const std::string maps = read_proc(pid, "maps");
@@ -52,68 +151,6 @@ std::string trace_among(const std::vector<MappedFile>& files, uint64_t process_s
   }
   return "";
 }
-
-// Reads only the first definitions, where the mark is.
-bool is_late_trace(const std::string& path) {
-  constexpr uint64_t kFirstBytes = 64 << 10;
-  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  wire::Header header{};
-  const auto read = [&](uint64_t offset, std::span<char> into) {
-    return std::max<ssize_t>(pread(file.get(), into.data(), into.size(), static_cast<off_t>(offset)), 0);
-  };
-  return read_header(file.get(), header) && started_late(Trace(path, read, header.definitions.offset + kFirstBytes,
-                                                               [](const wire::Header&) { return Liveness::kEnded; }));
-}
-
-// Rank and run follow from the variables exactly as they do in the shim, which reads its own environment.
-void identify_from(std::vector<std::string>& environment, wire::Identity& identity) {
-  std::vector<char*> entries(environment.size() + 1);
-  std::transform(environment.begin(), environment.end(), entries.begin(),
-                 [](std::string& text) { return text.data(); });
-  char** const own = std::exchange(environ, entries.data());
-  identify_rank(identity);
-  set_field(identity.run_id, shared_run_id().view());
-  environ = own;
-}
-
-using Children = std::multimap<int, int>;
-
-Children all_children() {
-  Children children;
-  for (const int pid : numbered_entries("/proc")) {
-    if (const auto status = process_status(pid); status && pid != getpid()) children.emplace(status->parent, pid);
-  }
-  return children;
-}
-
-std::vector<Target> workers_under(const Target& root, const Children& children) {
-  std::vector<Target> below;
-  for (auto [child, end] = children.equal_range(root.pid); child != end; ++child) {
-    try {
-      for (Target& worker : workers_under(Target(child->second), children)) below.push_back(std::move(worker));
-    } catch (const InputError&) {
-      // Helpers come and go. If this was a rank, the report lists it as missing.
-      continue;
-    }
-  }
-  const int rank = root.identity.rank;
-  const auto has_another_rank = [&](const Target& other) {
-    return other.identity.rank >= 0 && other.identity.rank != rank;
-  };
-  if (std::any_of(below.begin(), below.end(), has_another_rank)) return below;
-  if (!root.uses_gpu_libraries()) {
-    const bool wraps = std::any_of(below.begin(), below.end(), std::mem_fn(&Target::uses_gpu_libraries));
-    return wraps || rank < 0 ? below : std::vector{root};
-  }
-  // Loader workers inherit their parent's rank and libraries.
-  std::erase_if(below, [&](const Target& other) {
-    return other.trace_path.empty() && (rank >= 0 || other.arguments == root.arguments);
-  });
-  below.insert(below.begin(), root);
-  return below;
-}
-
-}  // namespace
 
 Target::Target(int process) : pid(process) {
   const auto status = process_status(pid);
@@ -166,11 +203,26 @@ std::vector<Target> find_workers(const std::vector<int>& pids) {
     std::vector<Target> found = workers_under(named, children);
     if (found.empty()) found.push_back(named);
     for (Target& worker : found) {
+      worker.found_under = pid;
       if (std::none_of(workers.begin(), workers.end(), [&](const Target& known) { return known.pid == worker.pid; }))
         workers.push_back(std::move(worker));
     }
   }
   return workers;
+}
+
+void refuse_several_jobs(const std::vector<Target>& workers) {
+  std::multimap<int, const Target*> by_rank;
+  for (const Target& worker : workers) {
+    if (worker.identity.rank < 0 || !worker.trace_path.empty()) continue;
+    for (auto [same, end] = by_rank.equal_range(worker.identity.rank); same != end; ++same) {
+      const Target& other = *same->second;
+      if (world_of(other) != world_of(worker) && are_of_one_job(other, worker)) continue;
+      throw InputError(fmt::format("processes {} and {} are both rank {}; attach to the launcher of one job", other.pid,
+                                   worker.pid, worker.identity.rank));
+    }
+    by_rank.emplace(worker.identity.rank, &worker);
+  }
 }
 
 std::vector<int> processes_of_slurm_job(std::string_view job_id) {
@@ -223,6 +275,8 @@ std::vector<int> numbered_entries(const std::string& folder) {
 }
 
 std::string explain_refusal(int pid) {
+  if (const auto now = process_status(pid); !now || now->is_exiting)
+    return fmt::format("process {} has just exited", pid);
   const std::string status = read_proc(pid, "status");
   if (const int tracer = parse_integer(status_field(status, "TracerPid")).value_or(0); tracer != 0)
     return fmt::format("process {} is held by a debugger, process {}; detach that first", pid, tracer);

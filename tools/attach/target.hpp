@@ -17,6 +17,10 @@ struct MappedFile {
   bool is_shared;
 };
 
+std::vector<MappedFile> mapped_files(int pid);
+// The path of the trace that the process with these files is writing; empty if there is none.
+std::string trace_among(const std::vector<MappedFile>& files, uint64_t process_start);
+
 struct Target {
   // Throws InputError, saying what to do, if the process is absent or may not be read.
   explicit Target(int pid);
@@ -26,6 +30,7 @@ struct Target {
   std::optional<std::string_view> variable(std::string_view name) const;
 
   int pid;
+  int found_under = 0;  // The pid that find_workers was given.
   wire::Identity identity{};
   std::string arguments;                 // Each ended by NUL.
   std::vector<std::string> environment;  // As it was at the start.
@@ -36,6 +41,8 @@ struct Target {
 
 // The processes that do the work of these, which may be launchers or wrappers. Throws InputError.
 std::vector<Target> find_workers(const std::vector<int>& pids);
+// Throws InputError unless the workers can be of one job. It may have several worlds, each with its own rank 0.
+void refuse_several_jobs(const std::vector<Target>& workers);
 // This user's processes here that belong to the Slurm job and use a GPU.
 std::vector<int> processes_of_slurm_job(std::string_view job_id);
 std::vector<int> descendants_of(int pid);

@@ -1,10 +1,7 @@
 #include "tools/attach/thread_capture.hpp"
 
-#include <elf.h>
 #include <fmt/core.h>
 #include <sys/ptrace.h>
-#include <sys/uio.h>
-#include <sys/user.h>
 #include <sys/wait.h>
 
 #include <chrono>
@@ -12,6 +9,9 @@
 #include <thread>
 
 #include "tools/attach/target.hpp"
+#include "tools/attach/tracer_process.hpp"
+#include "tracer/arch/stopped_thread.hpp"
+#include "tracer/inspect/process_status.hpp"
 
 namespace gputrace {
 namespace {
@@ -20,14 +20,13 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMostStackBytes = 256 << 10;
+constexpr int kStoppedByUs = SIGTRAP | PTRACE_EVENT_STOP << 8;
 
 // The kernel resumes these unnoticed after a stop. Others, such as epoll_wait, would fail with EINTR or end early.
 bool survives_a_stop(long call) {
-#if defined(__x86_64__)
-  if (call == SYS_pause || call == SYS_poll || call == SYS_select) return true;
-#endif
   return call == SYS_futex || call == SYS_nanosleep || call == SYS_clock_nanosleep || call == SYS_ppoll ||
-         call == SYS_pselect6 || call == SYS_wait4 || call == SYS_waitid || call == SYS_restart_syscall;
+         call == SYS_pselect6 || call == SYS_wait4 || call == SYS_waitid || call == SYS_restart_syscall ||
+         arch::is_older_resumable_wait(call);
 }
 
 // Of a blocked thread, /proc tells "NUMBER ARGUMENTS... SP PC". Returns whether the thread may be stopped.
@@ -43,30 +42,23 @@ bool read_blocked_position(int pid, int thread, ThreadCapture& capture) {
 }
 
 void read_registers(int thread, ThreadCapture& capture) {
-  user_regs_struct r{};
-  iovec place{&r, sizeof r};
-  if (ptrace(PTRACE_GETREGSET, thread, NT_PRSTATUS, &place) != 0 || place.iov_len != sizeof r) return;
-#if defined(__x86_64__)
-  capture.registers = {r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8,
-                       r.r9,  r.r10, r.r11, r.r12, r.r13, r.r14, r.r15, r.rip};
-  capture.program_counter = r.rip;
-  // It entered a call that does not survive a stop just as we looked. Have the kernel repeat the call, unless a
-  // signal handler runs first.
-  constexpr long kRestartUnlessHandled = -514;
-  const auto call = static_cast<long>(r.orig_rax);
-  if (capture.interrupted && call >= 0 && call != SYS_close && static_cast<long>(r.rax) == -EINTR)
-    ptrace(PTRACE_POKEUSER, thread, offsetof(user_regs_struct, rax), kRestartUnlessHandled);
-#elif defined(__aarch64__)
-  capture.registers.assign(std::begin(r.regs), std::end(r.regs));
-  capture.registers.push_back(r.sp);
-  capture.program_counter = r.pc;
-#endif
-  capture.stack_pointer = capture.registers[kStackPointerRegister];
+  const auto registers = arch::read_registers(thread);
+  if (!registers) return;
+  capture.registers.assign(std::begin(registers->values), std::end(registers->values));
+  capture.program_counter = registers->values[arch::kProgramCounterRegister];
+  capture.stack_pointer = registers->values[arch::kStackPointerRegister];
+}
+
+// A thread that only waits for a processor will stop, and may need its call repeated. One asleep in a driver may not.
+bool may_yet_stop(int thread, Clock::duration waited) {
+  if (waited < 500ms) return true;
+  const char state = process_status(thread).value_or(ProcessStatus{}).state;
+  return waited < 10s && (state == 'R' || state == 't');
 }
 
 // The stop is left uncollected, so a signal that caused it is still delivered if gputrace dies now.
 std::optional<int> await_stop(int thread) {
-  for (const auto deadline = Clock::now() + 500ms; Clock::now() < deadline; std::this_thread::sleep_for(20us)) {
+  for (const auto start = Clock::now(); may_yet_stop(thread, Clock::now() - start); std::this_thread::sleep_for(20us)) {
     siginfo_t info{};
     if (waitid(P_PID, thread, &info, WSTOPPED | WEXITED | WNOHANG | WNOWAIT | __WALL) != 0) break;
     if (info.si_pid != 0) return info.si_code == CLD_TRAPPED ? std::optional(info.si_status) : std::nullopt;
@@ -74,23 +66,53 @@ std::optional<int> await_stop(int thread) {
   return std::nullopt;
 }
 
+// A tracer that died between the first step and the last would leave the job with an EINTR.
+std::optional<int> stop_unnoticed(int thread) {
+  const OutlivesGputrace outlives;
+  ptrace(PTRACE_INTERRUPT, thread, 0, 0);
+  const std::optional<int> stop = await_stop(thread);
+  // The thread may have entered a call that does not survive a stop just after we looked.
+  if (stop == kStoppedByUs) arch::repeat_broken_call(thread);
+  return stop;
+}
+
+// In this order: if the memory is still in use, the pid was still its process's when the thread was found under it.
+bool is_thread_of(int pid, int thread, const RemoteMemory& memory) {
+  return access(proc_path(pid, fmt::format("task/{}", thread)).c_str(), F_OK) == 0 &&
+         (!memory.is_readable() || memory.is_in_use());
+}
+
 // PTRACE_SEIZE sends no signal, so nothing stays stopped when the tracer is gone.
-bool copy_during_pause(int thread, ThreadCapture& capture, const std::function<void()>& copy) {
+bool copy_during_pause(int pid, int thread, const RemoteMemory& memory, ThreadCapture& capture,
+                       const std::function<void()>& copy) {
+  if (!is_thread_of(pid, thread, memory)) return false;
   if (ptrace(PTRACE_SEIZE, thread, 0, 0) != 0) {
     capture.refused = errno == EPERM;
     return false;
   }
+  // The id may have passed to a stranger just before. It cannot while we hold it, and the stranger has noticed nothing.
+  if (!memory.is_in_use() || !is_thread_of(pid, thread, memory)) return false;
   const auto start = Clock::now();
-  ptrace(PTRACE_INTERRUPT, thread, 0, 0);
-  const std::optional<int> stop = await_stop(thread);
+  const std::optional<int> stop = stop_unnoticed(thread);
   if (!stop) return false;
-  capture.interrupted = *stop == (SIGTRAP | PTRACE_EVENT_STOP << 8);
+  capture.interrupted = *stop == kStoppedByUs;
   read_registers(thread, capture);
   copy();
   const long pending_signal = *stop >> 8 == 0 ? *stop : 0;
   capture.paused_ns = std::chrono::nanoseconds(Clock::now() - start).count();
   ptrace(PTRACE_DETACH, thread, 0, pending_signal);
   return true;
+}
+
+// The tracer is never the calling thread, because only its end releases a tracee that never stopped.
+void run_in_tracer_thread(const std::function<void()>& work) {
+  // Ctrl-Z must not suspend gputrace while it holds a thread.
+  sigset_t suspensions, before;
+  sigemptyset(&suspensions);
+  for (const int signal : {SIGTSTP, SIGTTIN, SIGTTOU}) sigaddset(&suspensions, signal);
+  pthread_sigmask(SIG_BLOCK, &suspensions, &before);
+  std::thread(work).join();
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
 }
 
 }  // namespace
@@ -102,16 +124,14 @@ ThreadCapture capture_thread(int pid, int thread, const RemoteMemory& memory,
     capture.stack = memory.bytes(capture.stack_pointer, kMostStackBytes);
     while_still(capture);
   };
-  // Ctrl-Z must not suspend gputrace while it holds a thread.
-  sigset_t suspensions, before;
-  sigemptyset(&suspensions);
-  for (const int signal : {SIGTSTP, SIGTTIN, SIGTTOU}) sigaddset(&suspensions, signal);
-  pthread_sigmask(SIG_BLOCK, &suspensions, &before);
-  // The tracer is a thread of its own, because only its end releases a tracee that never stopped.
-  std::thread([&] {
-    if (!read_blocked_position(pid, thread, capture) || !copy_during_pause(thread, capture, copy)) copy();
-  }).join();
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  bool is_copied = false;
+  const auto pause_and_copy = [&] {
+    capture.refused = false;
+    is_copied = read_blocked_position(pid, thread, capture) && copy_during_pause(pid, thread, memory, capture, copy);
+  };
+  // Yama lets a process trace its descendants, which are none of a tracer process's.
+  if (!run_in_tracer_process(pause_and_copy) || capture.refused) run_in_tracer_thread(pause_and_copy);
+  if (!is_copied) copy();
   return capture;
 }
 

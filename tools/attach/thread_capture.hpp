@@ -18,13 +18,8 @@ struct ThreadCapture {
   bool refused = false;      // The kernel did not allow ptrace.
 };
 
-#if defined(__x86_64__)
-inline constexpr int kStackPointerRegister = 7;
-#elif defined(__aarch64__)
-inline constexpr int kStackPointerRegister = 31;
-#endif
-
-// Calls `while_still` once, during the pause if there is one.
+// Calls `while_still` once, during the pause if there is one. Only a thread of the process whose memory that is gets
+// stopped, so the caller must have checked, after opening the memory, that the pid was still its target's.
 ThreadCapture capture_thread(int pid, int thread, const RemoteMemory& memory,
                              const std::function<void(const ThreadCapture&)>& while_still);
 

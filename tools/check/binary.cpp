@@ -5,7 +5,7 @@
 #include <lz4.h>
 #include <zstd.h>
 
-#include "analyzers/describe/toolkits.hpp"
+#include "analyzers/knowledge/toolkits.hpp"
 #include "tracer/inspect/device_code.hpp"
 #include "tracer/reader/trace.hpp"
 

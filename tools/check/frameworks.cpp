@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tracer/inspect/small_file.hpp"
+
 namespace gputrace {
 namespace {
 

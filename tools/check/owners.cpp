@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "tools/check/frameworks.hpp"
+#include "tracer/format/text.hpp"
 
 namespace gputrace {
 namespace {

@@ -12,6 +12,8 @@
 #include "tools/check/owners.hpp"
 #include "tools/check/wheel.hpp"
 #include "tools/report/terminal.hpp"
+#include "tracer/format/text.hpp"
+#include "tracer/values/input_error.hpp"
 
 namespace gputrace {
 namespace {

@@ -20,6 +20,7 @@ inline constexpr Example kExamples[] = {
     {"run", "gputrace run python train.py --epochs 3", "the job keeps its own options"},
     {"run", "gputrace run torchrun --nproc-per-node 4 train.py", "records every rank"},
     {"run", "gputrace run --hang-timeout 600 -- ./solver", "ends it after ten minutes of hanging"},
+    {"run", "gputrace run --stall-timeout 900 python train.py", "also for a stuck kernel or loader"},
     {"report", "gputrace report", "the latest run in this folder"},
     {"report", "gputrace report --format brief", "five lines for a chat"},
     {"report", "gputrace report --format html -o report.html", "one page with pictures"},

@@ -1,5 +1,5 @@
 # Finds the open-source libraries: on this system, or else on conda-forge, which needs no root.
-# Defines libraries::NAME for fmt, CLI11, nlohmann_json, elfutils, zstd, lz4 and zlib.
+# Defines libraries::NAME for fmt, CLI11, nlohmann_json, elfutils, unwind, zstd, lz4 and zlib.
 include_guard(GLOBAL)
 include(CheckCXXSourceCompiles)
 
@@ -15,9 +15,9 @@ endif()
 
 string(CONCAT how_to_install
   "Install them in one of these ways, and try again:\n"
-  "  apt-get install libfmt-dev libcli11-dev nlohmann-json3-dev libdw-dev libzstd-dev liblz4-dev zlib1g-dev\n"
-  "  dnf install fmt-devel cli11-devel json-devel elfutils-devel libzstd-devel lz4-devel zlib-devel\n"
-  "  conda install -c conda-forge fmt=9 cli11 nlohmann_json elfutils zstd lz4-c zlib   (then set CMAKE_PREFIX_PATH=$CONDA_PREFIX)\n")
+  "  apt-get install libfmt-dev libcli11-dev nlohmann-json3-dev libdw-dev libunwind-dev libzstd-dev liblz4-dev zlib1g-dev\n"
+  "  dnf install fmt-devel cli11-devel json-devel elfutils-devel libunwind-devel libzstd-devel lz4-devel zlib-devel\n"
+  "  conda install -c conda-forge fmt=9 cli11 nlohmann_json elfutils libunwind zstd lz4-c zlib   (then set CMAKE_PREFIX_PATH=$CONDA_PREFIX)\n")
 
 # Asks the compiler, since one with its own sysroot does not see all that CMake does.
 function(require_usable name header expression)
@@ -56,9 +56,13 @@ macro(find_cxx_library name target header expression)
   endif()
 endmacro()
 
-foreach(name fmt CLI11 nlohmann_json elfutils zstd lz4 zlib)
+foreach(name fmt CLI11 nlohmann_json elfutils unwind zstd lz4 zlib)
   add_library(libraries::${name} INTERFACE IMPORTED)
 endforeach()
+
+# Only the part of libunwind for other processes is linked. Some builds of the other part define the functions that
+# C++ exceptions use, and must come after libgcc. LLVM's library of the same name has no such part.
+set(remote_unwind unwind-${CMAKE_SYSTEM_PROCESSOR})
 
 set(missing "")
 if(NOT GPUTRACE_LIBRARIES STREQUAL conda-forge)
@@ -66,6 +70,7 @@ if(NOT GPUTRACE_LIBRARIES STREQUAL conda-forge)
   find_cxx_library(CLI11 CLI11::CLI11 CLI/Version.hpp "sizeof(char[CLI11_VERSION_MAJOR - 1])")
   find_cxx_library(nlohmann_json nlohmann_json::nlohmann_json nlohmann/json_fwd.hpp "sizeof(nlohmann::ordered_json*)")
   find_c_library(elfutils elfutils/libdwfl.h "dwfl_errno() + elf_errno()" dw elf)
+  find_c_library(unwind libunwind-ptrace.h "unw_create_addr_space(nullptr, 0) == nullptr" ${remote_unwind})
   find_c_library(zstd zstd.h "ZSTD_versionNumber()" zstd)
   find_c_library(lz4 lz4.h "LZ4_versionNumber()" lz4)
   find_c_library(zlib zlib.h "*zlibVersion()" z)
@@ -101,13 +106,15 @@ use_fetched(fmt fmt_library)
 use_fetched(CLI11)
 use_fetched(nlohmann_json)
 use_fetched(elfutils "${fetched}/lib/libdw.so" "${fetched}/lib/libelf.so")
+use_fetched(unwind "${fetched}/lib/lib${remote_unwind}.so")
 use_fetched(zstd "${fetched}/lib/libzstd.so")
 use_fetched(lz4 "${fetched}/lib/liblz4.so")
 use_fetched(zlib "${fetched}/lib/libz.so")
 
 # elfutils is under the LGPL, so it ships unchanged and replaceable. The libraries find each other through $ORIGIN,
 # and have a folder of their own, so that no job picks them up.
-foreach(name libdw.so.1 libelf.so.1 libzstd.so.1 liblz4.so.1 libz.so.1 liblzma.so.5 libbz2.so.1.0)
+foreach(name libdw.so.1 libelf.so.1 lib${remote_unwind}.so.8 libunwind.so.8 libzstd.so.1 liblz4.so.1 libz.so.1
+        liblzma.so.5 libbz2.so.1.0)
   file(REAL_PATH "${fetched}/lib/${name}" file)
   install(PROGRAMS "${file}" DESTINATION libexec/gputrace RENAME ${name})
 endforeach()

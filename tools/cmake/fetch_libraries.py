@@ -16,6 +16,7 @@ LIBRARIES = {
     "cli11": "2.3.2",
     "nlohmann_json": "3.12.0",
     "elfutils": "0.194",
+    "libunwind": "1.8.3",
     "zstd": "1.5.7",
     "lz4-c": "1.10.0",
     "zlib": "1.3.1",

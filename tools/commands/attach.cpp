@@ -4,7 +4,8 @@
 #include <deque>
 #include <thread>
 
-#include "analyzers/model/threads.hpp"
+#include "analyzers/blame/assembly.hpp"
+#include "analyzers/sources/trace.hpp"
 #include "tools/attach/injection.hpp"
 #include "tools/attach/snapshot.hpp"
 #include "tools/commands/commands.hpp"
@@ -32,9 +33,12 @@ std::vector<int> pids_of(const AttachOptions& options) {
 void watch_untraced_waits(Snapshots& snapshots) {
   const auto is_undecided = [](const Snapshot& snapshot) {
     if (snapshot.target().has_whole_trace || snapshot.target().identity.rank < 0) return false;
-    const Trace trace = snapshot.as_trace("");
-    const auto thread = waiting_thread(trace);
-    return thread && thread->still_ns > 0 && thread->still_ns < kLongWait;
+    std::vector<std::unique_ptr<Process>> alone;
+    alone.push_back(import_trace(snapshot.as_trace(""), ImportBudget::for_one_of(1)));
+    const Job job = assemble_job(std::move(alone));
+    int64_t still_ns = 0;
+    for (const Wait& wait : job.processes.front()->waits) still_ns = std::max(still_ns, wait.seen_ns - wait.since_ns);
+    return still_ns > 0 && still_ns < kLongWait;
   };
   do {
     std::this_thread::sleep_for(50ms);
@@ -87,17 +91,6 @@ void add_snapshot(const Snapshot& snapshot, Selection& selection) {
     snapshot.add_to(trace);
     return trace;
   };
-}
-
-void refuse_several_jobs(const std::vector<Target>& workers) {
-  std::map<int, const Target*> by_rank;
-  for (const Target& worker : workers) {
-    if (worker.identity.rank < 0 || !worker.trace_path.empty()) continue;
-    if (const Target* other = by_rank.emplace(worker.identity.rank, &worker).first->second; other != &worker) {
-      throw InputError(fmt::format("processes {} and {} are both rank {}; attach to the launcher of one job",
-                                   other->pid, worker.pid, worker.identity.rank));
-    }
-  }
 }
 
 int attach(const AttachOptions& options) {

@@ -15,12 +15,7 @@ namespace {
 Targets targets_of(const CheckOptions& options) {
   // A named GPU is in another machine, so this one's driver says nothing about it.
   Targets targets = options.gpus.empty() ? targets_here() : Targets{};
-  for (const std::string& name : options.gpus) {
-    for (const TargetGpu& gpu : gpus_named(name)) {
-      const auto is_same = [&](const TargetGpu& other) { return other.label() == gpu.label(); };
-      if (std::none_of(targets.gpus.begin(), targets.gpus.end(), is_same)) targets.gpus.push_back(gpu);
-    }
-  }
+  if (!options.gpus.empty()) targets.gpus = gpus_named(join(options.gpus, ",", options.gpus.size()));
   if (!options.driver.empty()) targets.driver = driver_named(options.driver);
   return targets;
 }
@@ -43,15 +38,14 @@ std::vector<Gap> gaps_of(const CheckReport& report) {
                                   gpu.label())});
     }
   }
+  for (Gap& gap : gaps) gap.is_decisive = true;
   return gaps;
 }
 
 CheckReport check(const CheckOptions& options) {
-  for (const std::string& name : options.ignore) {
-    if (rule_named(name) == nullptr)
-      throw InputError(fmt::format("there is no rule `{}`; `gputrace explain` lists them", name));
-  }
-  CheckReport report{.targets = targets_of(options)};
+  require_known_rules(options.ignore);
+  CheckReport report;
+  report.targets = targets_of(options);
   report.paths = options.paths.empty() ? active_folders() : options.paths;
   report.subject = options.paths.empty() ? "the environment " + report.paths.front() : join(report.paths, ", ", 3);
   report.found = survey(report.paths);
@@ -62,8 +56,7 @@ CheckReport check(const CheckOptions& options) {
         "this machine has no NVIDIA GPU, or no driver. Name the GPU that the job will get, as in --gpu A100, "
         "--gpu \"RTX 5090\" or --gpu sm_120");
   }
-  for (Finding& finding : report.findings)
-    finding.suppressed = std::find(options.ignore.begin(), options.ignore.end(), finding.rule) != options.ignore.end();
+  report.suppress(options.ignore);
   report.gaps = gaps_of(report);
   return report;
 }
@@ -81,6 +74,8 @@ void refuse_split_name(const CheckOptions& options) {
 }  // namespace
 
 int check_command(const CheckOptions& options) {
+  if (options.format == "html")
+    throw InputError(fmt::format("check has no HTML form; name a .txt or .json file in place of {}", options.output));
   refuse_to_overwrite_trace(options.output);
   for (const std::string& path : options.paths) {
     if (std::error_code error; std::filesystem::equivalent(path, options.output, error))
@@ -93,10 +88,7 @@ int check_command(const CheckOptions& options) {
                                  : options.format == "brief"
                                      ? check_brief(report)
                                      : check_text(report, options.output.empty() && wants_colour(STDOUT_FILENO)));
-    if (options.fail_on == "never") return kClean;
-    if (report.count(Severity::kError) != 0 || (options.fail_on == "warning" && report.has_problems()))
-      return kFindings;
-    return report.is_inconclusive() ? kInconclusive : kClean;
+    return report.exit_status(options.fail_on);
   } catch (const InputError& error) {
     if (options.format == "json") write_output(options.output, render_json_error(error.what()));
     throw;

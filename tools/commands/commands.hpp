@@ -28,7 +28,8 @@ int watch_command(const WatchOptions& options);
 
 struct RunOptions {
   std::vector<std::string> command;
-  double hang_timeout_seconds = 0;  // Zero never ends the job.
+  double hang_timeout_seconds = 0;  // For this and the next, zero never ends the job.
+  double stall_timeout_seconds = 0;
   bool cupti = false;
 };
 int run_command(const RunOptions& options);

@@ -1,7 +1,8 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
-#include "analyzers/model/device_mask.hpp"
+#include "analyzers/rules/shared/device_mask.hpp"
+#include "analyzers/sources/trace_view.hpp"
 #include "tools/commands/commands.hpp"
 #include "tools/report/json.hpp"
 #include "tools/report/terminal.hpp"
@@ -23,18 +24,17 @@ int devices_command(const std::string& output_format) {
   const auto inventory = std::make_unique<Inventory>();
   take_inventory(driver, dlsym, nvml, *inventory);
 
-  std::vector<wire::Device> physical;
+  std::vector<Device> physical;
   std::vector<std::vector<std::string>> rows{
       {"CUDA", "nvidia-smi", "GPU", "capability", "memory", "PCI address", "UUID"}};
   Json devices = Json::array();
-  for (const wire::Device& device : std::span(inventory->devices, inventory->count)) {
+  for (const wire::Device& record : std::span(inventory->devices, inventory->count)) {
+    const Device device = device_of(record);
     if (device.smi_index >= 0) physical.push_back(device);
     devices.push_back(to_json(device));
     rows.push_back({device.ordinal >= 0 ? fmt::format("cuda:{}", device.ordinal) : "hidden",
-                    device.smi_index >= 0 ? fmt::format("{}", device.smi_index) : "?",
-                    std::string(field_text(device.name)), fmt::format("sm_{}", device.sm),
-                    byte_size(device.total_bytes), std::string(field_text(device.pci_bus_id)),
-                    std::string(field_text(device.uuid))});
+                    device.smi_index >= 0 ? fmt::format("{}", device.smi_index) : "?", device.name,
+                    fmt::format("sm_{}", device.sm), byte_size(device.total_bytes), device.pci_bus_id, device.uuid});
   }
   const char* mask = variable("CUDA_VISIBLE_DEVICES");
   const char* order = variable("CUDA_DEVICE_ORDER");

@@ -1,57 +1,21 @@
 #include <algorithm>
 
-#include "analyzers/model/code.hpp"
-#include "analyzers/model/stream_order.hpp"
 #include "tools/commands/commands.hpp"
 #include "tools/report/json.hpp"
+#include "tools/report/other_runs.hpp"
 #include "tools/report/terminal.hpp"
 #include "tools/report/timeline.hpp"
+#include "tools/watch/sightings.hpp"
+#include "tracer/format/snapshot.hpp"
+#include "tracer/values/symbols.hpp"
 
 namespace gputrace {
 namespace {
 
-// By wire::Kind, and then the records that are not calls.
-constexpr std::string_view kKinds[] = {"other",
-                                       "launch",
-                                       "graph-launch",
-                                       "kernel-query",
-                                       "module-load",
-                                       "allocate",
-                                       "free",
-                                       "copy",
-                                       "fill",
-                                       "select-device",
-                                       "device-query",
-                                       "create-context",
-                                       "reset-device",
-                                       "enable-peer",
-                                       "disable-peer",
-                                       "create-stream",
-                                       "destroy-stream",
-                                       "create-event",
-                                       "record-event",
-                                       "stream-wait",
-                                       "event-interval",
-                                       "sync-device",
-                                       "sync-stream",
-                                       "sync-event",
-                                       "poll-stream",
-                                       "poll-event",
-                                       "begin-capture",
-                                       "end-capture",
-                                       "last-error",
-                                       "create-communicator",
-                                       "end-communicator",
-                                       "communicator-error",
-                                       "collective",
-                                       "group-start",
-                                       "group-end",
-                                       "initialise",
-                                       "kernel-run",
-                                       "open-range",
-                                       "close-range"};
-static_assert(std::size(kKinds) == static_cast<size_t>(Kind::kCloseRange) + 1);
-constexpr std::string_view kOtherKinds[] = {"start", "mask-change", "exception"};
+using wire::Kind;
+
+// The records that are not events.
+constexpr std::string_view kOtherKinds[] = {"start", "mask-change", "exception", "signal", "thread-stack"};
 
 std::string hex(uint64_t value) { return fmt::format("{:#x}", value); }
 
@@ -61,17 +25,37 @@ Json operand_json(const wire::Operand& operand) {
           {"device", operand.device >= 0 ? Json(operand.device) : Json()}};
 }
 
-void add_code(const Trace& trace, const Event& call, Json& fields) {
-  const DeviceCode code = code_of_call(trace, call);
-  if (const auto kernel = trace.find<wire::Kernel>(code.kernel))
-    fields.update({{"kernel", short_kernel_name(kernel->tail)}, {"symbol", kernel->tail}});
+void add_code(const TraceView& view, const Call& call, Json& fields) {
+  const Module& code = view.process.module_of(call);
+  if (const auto kernel = view.process.kernels.find(call.as<Call::Launch>().kernel);
+      kernel != view.process.kernels.end())
+    fields.update({{"kernel", short_kernel_name(kernel->second.name)}, {"symbol", kernel->second.name}});
   fields.update({{"library", code.owner}, {"architectures", code_list(code.codes)}});
 }
 
-void add_payload(const Trace& trace, const Event& call, Json& fields) {
+void add_communicator(const Trace& trace, const Event& call, Json& fields) {
+  const auto& ids = call.payload<wire::CommunicatorCall>();
+  if (const auto parent = trace.find<wire::Communicator>(call.kind == Kind::kCreateCommunicator ? ids.parent : 0))
+    fields["parent"] = fmt::format("{:016x}", parent->identity);
+  const auto communicator = trace.find<wire::Communicator>(ids.communicator);
+  if (!communicator) return;
+  fields.update({{"communicator", fmt::format("{:016x}", communicator->identity)},
+                 {"communicator_rank", communicator->rank},
+                 {"communicator_size", communicator->size}});
+  if (call.kind != Kind::kCreateCommunicator) return;
+  if (const auto counts = communicator->items<wire::CommunicatorCounts>(); !counts.empty()) {
+    fields.update({{"splits", counts[0].splits},
+                   {"meetings", counts[0].meetings},
+                   {"split_number", counts[0].split_number},
+                   {"revoked", counts[0].revoked != 0}});
+  }
+}
+
+void add_payload(const TraceView& view, const Event& call, Json& fields) {
+  const Trace& trace = view.trace;
   if (const auto stream = stream_of(call)) fields["stream"] = hex(std::get<1>(*stream));
   if (call.kind == Kind::kLaunch || call.kind == Kind::kKernelQuery || call.kind == Kind::kModuleLoad)
-    add_code(trace, call, fields);
+    add_code(view, view.call_of(call), fields);
   if (call.has_ordinals())
     fields.update({{"ordinal", call.payload<wire::Ordinals>().ordinal}, {"peer", call.payload<wire::Ordinals>().peer}});
   if (call.has_handles() && call.payload<wire::Handles>().object != 0)
@@ -106,14 +90,11 @@ void add_payload(const Trace& trace, const Event& call, Json& fields) {
                    {"type", type_name(collective.type)},
                    {"root", collective.root},
                    {"sequence", collective.sequence}});
+  } else if (call.kind == Kind::kAwaitSignal) {
+    const wire::Collective& wait = call.payload<wire::Collective>();
+    fields.update({{"root", wait.root}, {"stream", hex(wait.stream)}});
   }
-  if (call.kind >= Kind::kCreateCommunicator && call.kind <= Kind::kCollective) {
-    if (const auto communicator = trace.find<wire::Communicator>(call.payload<wire::CommunicatorCall>().communicator)) {
-      fields.update({{"communicator", fmt::format("{:016x}", communicator->identity)},
-                     {"communicator_rank", communicator->rank},
-                     {"communicator_size", communicator->size}});
-    }
-  }
+  if (call.has_communicator()) add_communicator(trace, call, fields);
 }
 
 class Dumper {
@@ -121,6 +102,7 @@ class Dumper {
   Dumper(const DumpOptions& options, const Trace& trace, int rank, SourceLocator& locator)
       : options_(options),
         trace_(trace),
+        view_(trace),
         rank_(rank),
         locator_(locator),
         launches_(trace),
@@ -152,7 +134,10 @@ class Dumper {
     }
     for (const Failure& failure : trace_.failures)
       by_time.emplace(failure.head.ticks, [this, &failure] { dump(failure); });
+    for (const auto& event : trace_.all<wire::ChildEvent>())
+      by_time.emplace(event.ticks, [this, event] { dump(event); });
     for (const auto& [ticks, print] : by_time) print();
+    for (const auto& sighting : trace_.all<wire::Sighting>()) dump(sighting);
   }
 
  private:
@@ -161,10 +146,18 @@ class Dumper {
     return filter.empty() || std::find(filter.begin(), filter.end(), value) != filter.end();
   }
 
+  // PyTorch selects the device that it already has around most operations, which would bury the rest.
+  bool reselects_device(const Event& call) {
+    if (call.kind != Kind::kSelectDevice || !call.returned() || call.result != 0) return false;
+    const int ordinal = call.payload<wire::Ordinals>().ordinal;
+    const auto [selected, is_first] = selected_devices_.try_emplace(call.thread);
+    return std::exchange(selected->second, ordinal) == ordinal && !is_first;
+  }
+
   void dump(const Event& call) {
-    const std::string_view kind =
-        kKinds[static_cast<size_t>(call.kind) < std::size(kKinds) ? static_cast<size_t>(call.kind) : 0];
+    const std::string_view kind = wire::facts_of(call.kind).name;
     if (!allows(options_.kinds, kind) || !allows(options_.devices, device_concerned(call))) return;
+    if (options_.format == "text" && options_.kinds.empty() && reselects_device(call)) return;
     Json fields{{"thread", call.thread},
                 {"api", trace_.api_name(call)},
                 {"device", device_concerned(call)},
@@ -174,16 +167,16 @@ class Dumper {
          {std::pair(wire::kInsideNccl, "inside_nccl"), {wire::kCaptured, "captured"}, {wire::kReplayed, "replayed"}}) {
       if (call.has(flag)) fields[name] = true;
     }
-    add_payload(trace_, call, fields);
+    add_payload(view_, call, fields);
     if (!options_.kernel.empty() && !contains(demangle(fields.value("symbol", "")), options_.kernel)) return;
-    std::string text = fmt::format("cuda:{}  {}", device_concerned(call), describe(trace_, call));
+    std::string text = fmt::format("cuda:{}  {}", device_concerned(call), describe(view_.process, view_.call_of(call)));
     if (call.kind == Kind::kLaunch) text += fmt::format(" <<<{}, {}>>>", fields["grid"].dump(), fields["block"].dump());
-    if (call.result != 0) text += fmt::format("  -> {}", result_name(call));
+    if (call.result != 0) text += fmt::format("  -> {}", result_name(view_.call_of(call)));
     print(kind, call.begin, call.site, text, fields);
   }
 
   void dump(const Span& span) {
-    const std::string_view kind = kKinds[static_cast<size_t>(span.kind)];
+    const std::string_view kind = wire::facts_of(span.kind).name;
     if (!allows(options_.kinds, kind)) return;
     if (span.kind == Kind::kKernelRun) return dump_run(kind, span);
     const Span* open = span.kind == Kind::kOpenRange ? &span : opens_.contains(&span) ? opens_.at(&span) : nullptr;
@@ -225,15 +218,37 @@ class Dumper {
                                     "shown",  "cause",    "abort",    "driver-log"};
     const char* how = kHow[static_cast<size_t>(failure.head.kind) % std::size(kHow)];
     Json values = Json::array();
-    for (const wire::Value& value : failure.values)
-      values.push_back(
-          {{"name", field_text(value.name)}, {"value", describe(value)}, {"device", field_text(value.device)}});
-    emit("exception", failure.head.ticks, failure.head.site, fmt::format("{} {}", how, describe(failure)),
+    const Exception exception = exception_of(trace_, failure);
+    for (const Value& value : exception.values)
+      values.push_back({{"name", value.name}, {"value", describe(value)}, {"device", value.device}});
+    emit("exception", failure.head.ticks, failure.head.site, fmt::format("{} {}", how, describe(exception)),
          {{"thread", failure.head.thread},
           {"how", how},
           {"type", failure.type},
           {"message", failure.message},
           {"values", values}});
+  }
+
+  void dump(const wire::ChildEvent& event) {
+    constexpr std::string_view kActions[] = {"sent", "died", "passed-on", "ended-for-hang", "ended-for-stall"};
+    const auto index = static_cast<size_t>(event.action);
+    const std::string_view action = index < std::size(kActions) ? kActions[index] : "unknown";
+    emit("signal", event.ticks, {}, fmt::format("signal {}, pid {}: {}", event.signal, event.pid, action),
+         {{"action", action}, {"signal", event.signal}, {"target", event.pid}});
+  }
+
+  void dump(const wire::Sighting& sighting) {
+    if (!allows(options_.kinds, "thread-stack") || !options_.devices.empty() || !options_.kernel.empty()) return;
+    for (const auto& stack : trace_.all<wire::ThreadStack>()) {
+      print_at(
+          "thread-stack", std::max<int64_t>(sighting.taken_ns, 0), stack.site,
+          fmt::format("thread {} ({}) has been still for {} s", stack.thread, stack.tail, stack.still_ns / kSecond),
+          {{"thread", stack.thread},
+           {"name", stack.tail},
+           {"is_main", stack.is_main != 0},
+           {"still_ns", stack.still_ns},
+           {"idle_ns", sighting.idle_ns}});
+    }
   }
 
   void emit(std::string_view kind, uint64_t ticks, wire::Site site, const std::string& text, const Json& fields) {
@@ -242,11 +257,14 @@ class Dumper {
   }
 
   void print(std::string_view kind, uint64_t ticks, wire::Site site, const std::string& text, const Json& fields) {
+    print_at(kind, trace_.time_ns(ticks), site, text, fields);
+  }
+
+  void print_at(std::string_view kind, int64_t time_ns, wire::Site site, const std::string& text, const Json& fields) {
     const auto [known, is_new] = locations_.try_emplace({site.native, site.python});
-    if (is_new) known->second = locator_.location(trace_, site);
+    if (is_new) known->second = locator_.location(view_.process, site_of(site));
     const std::optional<Frame>& frame = known->second;
     const wire::Identity& identity = trace_.header.identity;
-    const int64_t time_ns = trace_.time_ns(ticks);
     std::string line;
     if (options_.format == "text") {
       const std::string place = !frame                ? ""
@@ -272,11 +290,13 @@ class Dumper {
 
   const DumpOptions& options_;
   const Trace& trace_;
+  const TraceView view_;
   const int rank_;
   SourceLocator& locator_;
   const Launches launches_;
   const std::map<const Span*, const Span*> opens_;
   std::map<std::pair<wire::Id, wire::Id>, std::optional<Frame>> locations_;
+  std::map<int, int> selected_devices_;  // By thread.
 };
 
 // Each source with its rank, or -1. A job that has no rank variables has those of its communicator, as in the report.
@@ -304,18 +324,24 @@ std::vector<std::pair<int, const Source*>> by_rank(const Selection& selection) {
 }  // namespace
 
 int dump_command(const DumpOptions& options) {
-  std::vector<std::string> known(std::begin(kKinds), std::end(kKinds));
+  std::vector<std::string> known;
+  for (const wire::KindFacts& kind : wire::kKinds) {
+    if (&kind != &wire::facts_of(Kind::kDefinition)) known.emplace_back(kind.name);
+  }
   known.insert(known.end(), std::begin(kOtherKinds), std::end(kOtherKinds));
   for (const std::string& kind : options.kinds) {
     if (std::find(known.begin(), known.end(), kind) == known.end())
       throw InputError(fmt::format("there is no kind `{}`; the kinds are {}", kind, join(known, ", ", known.size())));
   }
   const Selection selection = select(options.choice);
+  mention_other_runs(selection);
   SourceLocator locator({});
   for (const auto& [rank, source] : by_rank(selection)) {
     if (!options.ranks.empty() && std::find(options.ranks.begin(), options.ranks.end(), rank) == options.ranks.end())
       continue;
-    const Trace trace = source->read();
+    Trace trace = source->read();
+    if (options.kinds.empty() || std::ranges::count(options.kinds, "thread-stack") != 0)
+      add_sighting(trace, source->path);
     Dumper(options, trace, rank, locator).run();
     if (trace.missing_bytes != 0 || trace.damaged)
       fputs(printable(fmt::format("gputrace: {} is cut off or damaged; this is what could be read", trace.path))

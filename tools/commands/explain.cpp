@@ -22,8 +22,8 @@ std::string wrapped(std::string_view text, std::string_view indent, size_t width
 std::string manual_page() {
   constexpr size_t kWidth = 120;
   std::string text =
-      "# Rules\n\nRules run in this order, from causes to symptoms, and a failure that one explains is not reported "
-      "again.\n"
+      "# Rules\n\nThe rules are listed from causes to symptoms. Of two that explain the same failure or wait, only the "
+      "earlier is reported.\n"
       "`gputrace explain --markdown` writes this page. \"Data\" lists the fields of a finding's `data` in the JSON "
       "report.\n";
   for (const Rule* rule : all_rules()) {

@@ -12,6 +12,8 @@
 namespace gputrace {
 namespace {
 
+using wire::Kind;
+
 constexpr uint64_t kLargeForABrowser = 500 << 20;
 
 std::string json_string(std::string_view text) {
@@ -73,8 +75,7 @@ class Exporter {
  public:
   Exporter(const Report& report, const ExportOptions& options) : report_(report), file_(options.output) {
     origin_ns_ = report.job->last_seen_ns;
-    for (const auto& process : report.job->processes)
-      origin_ns_ = std::min(origin_ns_, process->trace.header.clock.origin_ns);
+    for (const auto& process : report.job->processes) origin_ns_ = std::min(origin_ns_, process->started_ns);
     if (options.last_seconds > 0)
       since_ns_ = report.job->last_seen_ns - static_cast<int64_t>(options.last_seconds * kSecond);
   }
@@ -82,10 +83,11 @@ class Exporter {
   // Viewers want ids that are unique in the file, which those of several hosts are not; so these are counted.
   void add_process(const Process& process) {
     const Trace trace = source_of(report_.selection, process).read();
+    const TraceView view(trace);
     const int number = ++last_id_;
     const std::string title =
-        process.rank ? fmt::format("rank {} ({}, pid {})", *process.rank, process.host(), process.identity().pid)
-                     : fmt::format("process {} ({})", process.identity().pid, process.host());
+        process.rank ? fmt::format("{} ({}, pid {})", gputrace::name_of(process), process.host, process.pid)
+                     : fmt::format("process {} ({})", process.pid, process.host);
     add_name("process", number, number, title);
     places_.clear();
     names_.clear();
@@ -97,7 +99,7 @@ class Exporter {
         if (slice.end_ns < since_ns_) continue;
         if (track_number == 0) add_name("thread", number, track_number = ++last_id_, track.name);
         const Point point{std::max<int64_t>(slice.begin_ns - origin_ns_, 0), number, track_number};
-        add_slice(process, trace, slice, point);
+        add_slice(view, slice, point);
         if (slice.activity == Activity::kCollective) note_collective(process, *slice.call, point);
         if (slice.activity == Activity::kKernelRun)
           runs.emplace_back(slice.call, point);
@@ -130,33 +132,32 @@ class Exporter {
     file_.add(fmt::format(R"({}_sort_index","args":{{"sort_index":{}}})", head, track));
   }
 
-  const std::string& place_of(const Process& process, const Trace& trace, wire::Site site) {
+  const std::string& place_of(const Process& process, Site site) {
     const auto [known, is_new] = places_.try_emplace({site.native, site.python});
-    if (const auto frame = is_new ? report_.locator.location(trace, site) : std::nullopt)
+    if (const auto frame = is_new ? report_.locator.location(process, site) : std::nullopt)
       known->second = ",\"at\":" + json_string(short_location(process, *frame));
     return known->second;
   }
 
   // Demangling a framework's kernel takes far longer than all else.
-  std::string name_of(const Trace& trace, const Slice& slice) {
+  std::string name_of(const TraceView& view, const Slice& slice) {
     const bool is_launch = slice.activity == Activity::kLaunch && slice.call->kind == Kind::kLaunch;
-    if (slice.span == nullptr && !is_launch) return json_string(slice_name(trace, slice));
+    if (slice.span == nullptr && !is_launch) return json_string(slice_name(view, slice));
     const auto [known, is_new] =
         names_.try_emplace({slice.activity, is_launch ? slice.call->payload<wire::Launch>().kernel : slice.span->name});
-    if (is_new) known->second = json_string(slice_name(trace, slice));
+    if (is_new) known->second = json_string(slice_name(view, slice));
     return known->second;
   }
 
-  void add_slice(const Process& process, const Trace& trace, const Slice& slice, Point point) {
+  void add_slice(const TraceView& view, const Slice& slice, Point point) {
     const bool on_gpu = slice.activity == Activity::kKernelRun;
-    std::string details =
-        fmt::format(R"("clock":"{}"{})", on_gpu ? "GPU" : "host", place_of(process, trace, slice.site));
+    std::string details = fmt::format(R"("clock":"{}"{})", on_gpu ? "GPU" : "host", place_of(view.process, slice.site));
     if (!on_gpu) details += fmt::format(R"(,"thread":{})", slice.thread);
     if (slice.open) details += R"(,"unfinished":true)";
     if (slice.call != nullptr && !on_gpu) {
       const Event& call = *slice.call;
-      details += ",\"api\":" + json_string(trace.api_name(call));
-      if (call.returned() && call.result != 0) details += ",\"result\":" + json_string(result_name(call));
+      details += ",\"api\":" + json_string(view.trace.api_name(call));
+      if (call.returned() && call.result != 0) details += ",\"result\":" + json_string(result_name(view.call_of(call)));
       if (call.has(wire::kCaptured)) details += R"(,"captured":true)";
       if (call.kind == Kind::kCollective)
         details += fmt::format(R"(,"sequence":{})", call.payload<wire::Collective>().sequence);
@@ -164,7 +165,7 @@ class Exporter {
     file_.add(fmt::format(R"("ph":"X","pid":{},"tid":{},"ts":{},"dur":{},"cat":"{}","name":{},"args":{{{}}})",
                           point.process, point.track, microseconds(point.time_ns),
                           microseconds(std::max<int64_t>(slice.end_ns - origin_ns_ - point.time_ns, 0)),
-                          activity_name(slice.activity), name_of(trace, slice), details));
+                          activity_name(slice.activity), name_of(view, slice), details));
     ++slices_;
   }
 
@@ -174,8 +175,7 @@ class Exporter {
                                      [&](const Member& known) { return known.id == collective.communicator; });
     if (collective.sequence == 0 || member == process.members.end() || member->communicator == nullptr) return;
     int sender = -1, receiver = -1;
-    if (wire::is_transfer(collective.operation))
-      std::tie(sender, receiver) = std::pair(member->record.rank, collective.root);
+    if (wire::is_transfer(collective.operation)) std::tie(sender, receiver) = std::pair(member->rank, collective.root);
     if (collective.operation == wire::Operation::kReceive) std::swap(sender, receiver);
     collectives_[{member->communicator, sender, receiver, collective.sequence}].push_back(point);
   }
@@ -215,7 +215,8 @@ Processes chosen_processes(const Job& job, const std::vector<int>& ranks) {
     if (wanted) chosen.push_back(process.get());
   }
   for (const int rank : ranks) {
-    if (job.process_of_rank(rank) != nullptr) continue;
+    if (std::ranges::any_of(job.worlds, [&](const World& world) { return world.process_of(rank) != nullptr; }))
+      continue;
     const std::vector<int> present = ranks_of(all);
     throw InputError(fmt::format("there is no trace of rank {}; {}", rank,
                                  present.empty() ? "this job has no ranks" : "the ranks here are " + ranges(present)));

@@ -2,15 +2,23 @@
 
 #include <algorithm>
 
+#include <sys/stat.h>
+#include "analyzers/knowledge/knowledge.hpp"
+#include "analyzers/sources/trace_view.hpp"
 #include "tools/commands/commands.hpp"
+#include "tools/report/other_runs.hpp"
 #include "tools/report/terminal.hpp"
+#include "tools/watch/sightings.hpp"
 #include "tracer/writer/run_identity.hpp"
+#include "tracer/writer/settings.hpp"
 
 namespace gputrace {
 namespace {
 
 // The reader of a pack may not have the sources, so the user's own lines travel with it.
-void embed_source_lines(Trace& trace, const SourceLocator& locator) {
+void embed_source_lines(Trace& trace) {
+  SourceLocator locator({});
+  const Process process = TraceView(trace).process;
   std::string additions;
   std::map<std::pair<wire::Id, int>, wire::Id> ids;
   const size_t start = wire::align8(trace.definitions.size());
@@ -19,7 +27,7 @@ void embed_source_lines(Trace& trace, const SourceLocator& locator) {
     if (!frame || frame->source != 0 || !locator.is_users(trace.text(frame->file))) return;
     const auto [known, is_new] = ids.try_emplace({frame->file, frame->line}, 0);
     if (const std::string line =
-            is_new ? locator.source_line(trace, {.file = std::string(trace.text(frame->file)), .line = frame->line})
+            is_new ? locator.source_line(process, {.file = std::string(trace.text(frame->file)), .line = frame->line})
                    : "";
         !line.empty()) {
       known->second = (start + additions.size()) / 8;
@@ -48,7 +56,7 @@ void redact(Trace& trace) {
   std::set<wire::Id> erased;
   for (const auto& command : trace.all<wire::Command>()) erased.insert(command.directory);
   for (const Span& span : trace.spans) {
-    if (span.kind == Kind::kOpenRange) erased.insert(span.name);
+    if (span.kind == wire::Kind::kOpenRange) erased.insert(span.name);
   }
   trace.for_each_definition([&](wire::Id id, wire::Type, std::span<char>) {
     if (const auto frame = trace.find<wire::PythonFrame>(id)) erased.insert(frame->source);
@@ -61,12 +69,23 @@ void redact(Trace& trace) {
     else if (type == wire::Type::kLibrary && body.size() > sizeof(wire::Library))
       blank_folders(body.subspan(sizeof(wire::Library)));
   });
-  for (Failure& failure : trace.failures) failure.message = failure.cell = "";
+  for (Failure& failure : trace.failures) {
+    failure.message = redacted_message(failure.message);
+    failure.cell.clear();
+  }
 }
 
 void say_left_out(const std::vector<std::string>& problems) {
   for (const std::string& problem : problems)
     fputs(fmt::format("gputrace: left out: {}\n", printable(problem)).c_str(), stderr);
+}
+
+// A pack holds the same messages and source lines as its traces, so it is as private as they are.
+mode_t pack_mode() {
+  const Settings settings = read_settings();
+  if (contains(settings.complaint.view(), "GPUTRACE_MODE"))
+    fputs(fmt::format("gputrace: {}\n", printable(settings.complaint.view())).c_str(), stderr);
+  return settings.file_mode;
 }
 
 // The old pack may be the input, so it is replaced only by a whole new one.
@@ -77,7 +96,10 @@ void replace_file(const std::string& path, std::string_view content, std::string
       std::filesystem::path(path).replace_filename(fmt::format(".gputrace-pack-{}-{}", host, getpid()));
   unlink(unfinished.c_str());
   // In a shared folder, someone may have put a link there.
-  FILE* file = fopen(unfinished.c_str(), "wbx");
+  const int created = open(unfinished.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  // Some file systems have no modes, and the pack is still of use there.
+  if (created >= 0) fchmod(created, pack_mode());
+  FILE* file = created >= 0 ? fdopen(created, "wb") : nullptr;
   const bool written = file != nullptr && fwrite(content.data(), 1, content.size(), file) == content.size();
   if (file != nullptr && fclose(file) == 0 && written && rename(unfinished.c_str(), path.c_str()) == 0) return;
   const int error = errno;
@@ -100,13 +122,13 @@ std::string write_pack(const std::vector<Source>& sources, const PackOptions& op
   if (const size_t at = path.find("%h"); at != std::string::npos) path.replace(at, 2, field_text(here.host));
   refuse_to_overwrite_trace(path, true);
 
-  const SourceLocator locator({});
   std::vector<std::string> entries(sources.size());
   const std::vector<std::string> problems = read_each(sources, [&](size_t index, Trace trace) {
+    add_sighting(trace, sources[index].path);
     if (options.redact)
       redact(trace);
     else
-      embed_source_lines(trace, locator);
+      embed_source_lines(trace);
     entries[index] = pack_entry(trace);
   });
   std::erase(entries, "");
@@ -127,6 +149,7 @@ int pack_command(const PackOptions& options) {
   const bool per_node = has_rank_variable() && here.world_size > 1;
   if (per_node && here.local_rank > 0) return kClean;
   Selection selection = select(options.choice);
+  mention_other_runs(selection);
   std::vector<Source>& sources = options.choice.attempt ? selection.sources : selection.all_sources;
   if (per_node)
     std::erase_if(sources, [&](const Source& source) {

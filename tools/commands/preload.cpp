@@ -40,6 +40,15 @@ std::map<std::string, std::string> preload_variables() {
           {"LD_LIBRARY_PATH", with_entry("LD_LIBRARY_PATH", shim.parent_path().native())}};
 }
 
+// A shared AddressSanitizer runtime refuses to start unless it is the first library, in case an earlier one replaces
+// the allocator. The shim does not.
+std::string address_sanitizer_options() {
+  constexpr std::string_view kAnyOrder = "verify_asan_link_order=0";
+  const std::string_view own = variable_text("ASAN_OPTIONS");
+  if (contains(own, kAnyOrder)) return std::string(own);
+  return fmt::format("{}{}{}", kAnyOrder, own.empty() ? "" : ":", own);
+}
+
 std::string cupti_setting(bool requested) {
   const std::string_view value = variable_text("GPUTRACE_CUPTI");
   return std::string(requested && !contains(value, "/") ? "1" : value);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "analyzers/sources/trace_view.hpp"
 #include "tools/commands/commands.hpp"
 #include "tools/html/html.hpp"
 #include "tools/report/json.hpp"
@@ -17,11 +18,12 @@ bool is_less_a_worker(const Source& one, const Source& other) {
 }
 
 std::string list_runs(const ReportOptions& options) {
+  if (options.format == "html") throw InputError("--list has no HTML form; write text, or JSON with --format json");
   std::vector<std::vector<std::string>> rows{{"run", "started", "program", "processes", "attempts"}};
   Json runs = Json::array();
   for (const Run& run : catalogue_of(options.choice).runs) {
-    const std::string program =
-        program_of(std::max_element(run.sources.begin(), run.sources.end(), is_less_a_worker)->read());
+    const std::string program = program_of(
+        TraceView(std::max_element(run.sources.begin(), run.sources.end(), is_less_a_worker)->read()).process);
     rows.push_back({run.id, friendly_time(run.started_ns), program, fmt::format("{}", run.sources.size()),
                     ranges(run.attempts())});
     runs.push_back({{"id", run.id},
@@ -50,7 +52,7 @@ int show_report(const Report& report) {
   if (needs_file)
     throw InputError("an HTML report goes in a file; add --output report.html, and open that in a browser");
   write_output(options.output, rendered(report));
-  return report.exit_status();
+  return report.exit_status(options.fail_on);
 }
 
 int report_command(const ReportOptions& options) {

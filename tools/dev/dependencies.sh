@@ -3,6 +3,8 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${GPUTRACE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/gputrace}
+# Packages are installed without bytecode, so it must be kept when they are first imported.
+unset PYTHONDONTWRITEBYTECODE
 
 say() { printf 'dev: %s\n' "$*" >&2; }
 die() { say "$*"; exit 2; }
@@ -23,6 +25,10 @@ need_system_packages() {
   fi
   say "installing with apt-get: ${missing[*]}"
   "${as_root[@]}" apt-get update -qq
+  # libunwind-dev, for one, displaces LLVM's package of that name, and libc++-dev with it.
+  local displaced
+  displaced=$(apt-get install --simulate --no-install-recommends "${missing[@]}" | awk '$1 == "Remv" { printf " %s", $2 }')
+  [[ -z $displaced ]] || say "apt-get removes these packages, which conflict with them:$displaced"
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
@@ -33,7 +39,8 @@ need_python_packages() {
   cmp -s "$requirements" "$folder/installed.txt" && "$folder/bin/python" -c '' 2>/dev/null && return
   say "installing $description into $folder"
   python3 -m venv "$folder"
-  "$folder/bin/pip" install --quiet --no-cache-dir "$@" -r "$requirements"
+  # Python compiles each module when it is first imported, and most never are.
+  "$folder/bin/pip" install --quiet --no-cache-dir --no-compile "$@" -r "$requirements"
   # A name without the Python version in it, for CMake and the tests.
   ln -sfn "$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" "$folder/packages"
   cp "$requirements" "$folder/installed.txt"
@@ -52,7 +59,7 @@ need_conda_packages() {
 need_build_tools() {
   need_system_packages g++ cmake ninja-build ccache pkg-config binutils python3 python3-venv libfmt-dev libcli11-dev \
     nlohmann-json3-dev libdw-dev libelf-dev libzstd-dev liblz4-dev zlib1g-dev libgtest-dev libgmock-dev libbenchmark-dev \
-    libfuse3-dev
+    libunwind-dev libfuse3-dev
   need_python_packages cuda13 tools/dev/cuda13.txt "NVIDIA's CUDA 13 headers, nvcc and NCCL (400 MB)" --no-deps
   need_python_packages cuda12 tools/dev/cuda12.txt "NVIDIA's CUDA 12 headers and runtime (50 MB)" --no-deps
 }
@@ -63,14 +70,34 @@ need_test_tools() {
   need_python_packages cuda11 tools/dev/cuda11.txt "NVIDIA's CUDA 11 runtime (1 MB)" --no-deps
 }
 
+need_main_torch() {
+  local folder=$cache/torch13 requirements=tests/requirements/torch13.txt
+  need_conda_packages python3.12 "python 3.12.*" "python_abi 3.12.* *_cp312"
+  # pip would keep the interpreter and the CUDA libraries of an earlier release.
+  cmp -s "$root/$requirements" "$folder/installed.txt" || rm -rf "$folder"
+  PATH=$cache/python3.12/bin:$PATH need_python_packages torch13 "$requirements" "PyTorch for CUDA 13 (3 GB)"
+}
+
+# An environment of its own, which borrows PyTorch from torch13.
+need_deepspeed_and_ray() {
+  need_system_packages iproute2
+  need_main_torch
+  PATH=$cache/python3.12/bin:$PATH PYTHONPATH=$cache/torch13/packages \
+    need_python_packages torch_frameworks tests/requirements/torch_frameworks.txt "DeepSpeed and Ray (100 MB)"
+  realpath "$cache/torch13/packages" >"$cache/torch_frameworks/packages/torch13.pth"
+}
+
 need_frameworks() {
-  need_system_packages golang-go default-jdk-headless \
-    "libpython$(/usr/bin/python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')-testsuite"
-  need_python_packages torch13 tests/requirements/torch13.txt "PyTorch for CUDA 13 (3 GB)"
-  need_python_packages torch12 tests/requirements/torch12.txt "PyTorch for CUDA 12 (4 GB)"
+  need_main_torch
   need_python_packages newest_nccl tests/requirements/newest_nccl.txt "the newest NCCL (250 MB)" --no-deps
   need_system_packages chromium
   need_python_packages browser tests/requirements/browser.txt "Playwright and Perfetto (70 MB)"
+}
+
+need_matrix() {
+  need_system_packages golang-go default-jdk-headless \
+    "libpython$(/usr/bin/python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')-testsuite"
+  need_python_packages torch12 tests/requirements/torch12.txt "PyTorch for CUDA 12 (4 GB)"
   local minor
   for minor in 9 10 11 12 13 14; do
     need_conda_packages "python3.$minor" "python 3.$minor.*" "python_abi 3.$minor.* *_cp3$minor"
@@ -78,6 +105,7 @@ need_frameworks() {
   need_conda_packages glibc2.28 "sysroot_linux-64 2.28.*"
   need_python_packages cuobjdump tests/requirements/cuobjdump.txt "NVIDIA's cuobjdump (1 MB)" --no-deps
   need_conda_packages torch_cpu "pytorch 2.* cpu_generic_*" "python 3.11.*"
+  need_deepspeed_and_ray
 }
 
 need_dist_tools() {
@@ -98,4 +126,5 @@ need_benchmark_tools() {
   need_system_packages lttng-tools liblttng-ust-dev
   need_test_tools
   need_frameworks
+  need_matrix
 }

@@ -60,12 +60,18 @@ def main(cache: Path, fix: bool) -> bool:
     untyped = ("/programs/", "/scenarios/", "/test_")
     typed = [name for name in files("*.py") if not any(part in name for part in untyped)]
     folders = sorted({Path(name).parent for name in typed})
+
+    def is_well_typed(folder: Path) -> bool:
+        # The cache is outside the checkout, so that a fresh one need not analyse pytest and the standard library again.
+        names = [name for name in typed if Path(name).parent == folder]
+        return passes(mypy, "--strict", "--cache-dir", cache / "mypy", *names)
+
     return all(
         [
             passes("clang-format", "--dry-run", "-Werror", *native),
             passes(ruff, "check"),
             passes(ruff, "format", "--check"),
-            *(passes(mypy, "--strict", *(name for name in typed if Path(name).parent == f)) for f in folders),
+            *(is_well_typed(folder) for folder in folders),
             passes("shellcheck", "-x", "dev", ".ci/run", *files("*.sh")),
             tidy(cache),
         ]

@@ -3,7 +3,6 @@
 
 #include "analyzers/describe/ranks.hpp"
 #include "tools/html/sections.hpp"
-#include "tracer/format/agreement.hpp"
 
 namespace gputrace {
 namespace {
@@ -13,15 +12,16 @@ constexpr uint64_t kColumns = 28, kColumnsAfterMark = 6;
 // Any other cell is a call's index times four, plus its Progress.
 constexpr int kNotCalled = -1, kOverwritten = -2;
 
-uint64_t signature_of(const Operation& operation) {
-  return wire::signature(operation.kind, operation.count, operation.type, operation.reduction, operation.root);
+std::string signature_text(const Operation& operation) {
+  const auto [kind, root, bytes, reduction] = operation.signature();
+  return fmt::format("{} {} {} {}", static_cast<int>(kind), root, bytes, reduction);
 }
 
 std::pair<uint64_t, uint64_t> fewest_and_most(const Members& members) {
   const auto [fewest, most] = std::minmax_element(members.begin(), members.end(), [](const Member* a, const Member* b) {
-    return a->record.collectives < b->record.collectives;
+    return a->collective_count < b->collective_count;
   });
-  return {(*fewest)->record.collectives, (*most)->record.collectives};
+  return {(*fewest)->collective_count, (*most)->collective_count};
 }
 
 // A digest covers all collectives so far, so the first to differ is the divergence, or the oldest trace of it.
@@ -29,14 +29,14 @@ void mark_difference(Grid& grid) {
   const Members& members = grid.communicator->members;
   std::map<uint64_t, const Operation*> first_seen;
   for (const Member* member : members) {
-    if (member->process->trace.header.dropped[wire::kDropCaptured] != 0) return;
+    if (!member->process->provenance.counts_operations) return;
   }
   for (const Member* member : members) {
     for (const Operation& operation : member->collectives) {
       if (grid.mark != Mark::kNone && operation.sequence > grid.marked) break;
       const Operation& other = *first_seen.try_emplace(operation.sequence, &operation).first->second;
       if (other.digest == operation.digest) continue;
-      const bool differs_here = signature_of(other) != signature_of(operation) ||
+      const bool differs_here = other.signature() != operation.signature() ||
                                 (grid.mark == Mark::kDiffers && grid.marked == operation.sequence);
       grid = {grid.communicator, differs_here ? Mark::kDiffers : Mark::kDiffersEarlier, operation.sequence,
               operation.called_ns};
@@ -48,8 +48,7 @@ void mark_difference(Grid& grid) {
 void mark_absence(Grid& grid, const Roles& roles) {
   const Members& members = grid.communicator->members;
   const auto [fewest, most] = fewest_and_most(members);
-  const bool waited_for = std::any_of(roles.waits.begin(), roles.waits.end(),
-                                      [&](const Wait& wait) { return wait.communicator == grid.communicator; });
+  const bool waited_for = roles.waited_on.contains(grid.communicator);
   const bool all_left =
       std::all_of(members.begin(), members.end(), [](const Member* member) { return member->process->succeeded(); });
   if (fewest != most && (waited_for || all_left)) grid = {grid.communicator, Mark::kMissing, fewest + 1};
@@ -71,21 +70,20 @@ Json grid_json(const Grid& grid, const Roles& roles, Places& places) {
     for (uint64_t column = 0; column <= last - first; ++column) {
       const Operation* operation = member->collective(first + column);
       if (operation == nullptr) {
-        cells.push_back(first + column > member->record.collectives ? kNotCalled : kOverwritten);
+        cells.push_back(first + column > member->collective_count ? kNotCalled : kOverwritten);
         continue;
       }
-      const size_t call =
-          calls.index({describe(*operation), places.of(process, process.trace, operation->site),
-                       std::string(operation_name(operation->kind)), fmt::format("{:x}", signature_of(*operation))});
+      const size_t call = calls.index({describe(*operation), places.of(process, operation->site),
+                                       std::string(operation_name(operation->kind)), signature_text(*operation)});
       cells.push_back(static_cast<int>(call) * 4 + static_cast<int>(operation->progress));
     }
-    rows.push_back({{"number", one_process ? member->record.device : process.rank.value_or(member->record.rank)},
+    rows.push_back({{"number", one_process ? member->device : process.rank.value_or(member->rank)},
                     {"role", roles.of(process)},
                     {"cells", cells}});
   }
   const Member& creator = *members.front();
   return {{"size", grid.communicator->size},
-          {"created_at", places.of(*creator.process, creator.process->trace, creator.record.site)},
+          {"created_at", places.of(*creator.process, creator.site)},
           {"by_device", one_process},
           {"total", most},
           {"first", first},

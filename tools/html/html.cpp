@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "analyzers/describe/ranks.hpp"
-#include "analyzers/model/threads.hpp"
+#include "analyzers/knowledge/knowledge.hpp"
 #include "tools/html/sections.hpp"
 #include "tools/report/snapshots.hpp"
 #include "tools/report/terminal.hpp"
@@ -69,10 +69,10 @@ std::vector<FoldedStack> last_call_stacks(const Report& report) {
   std::vector<FoldedStack> stacks;
   std::map<std::string, size_t> index_of;
   for (const auto& process : report.job->processes) {
-    const Event* call = last_call(*process);
+    const Call* call = process->last_call();
     if (call == nullptr) continue;
-    const Unfinished* awaited = awaited_by(*process);
-    const wire::Site site = awaited != nullptr ? awaited->waiting_site : call->site;
+    const Wait* wait = wait_of(*process);
+    const Site site = wait != nullptr && wait->grip != Grip::kWatched ? wait->site : call->site;
     std::vector<Frame> frames = report.locator.stack(*process, site, report.options.full_stacks);
     std::string key;
     for (const Frame& frame : frames) key += fmt::format("{}:{}:{}|", frame.file, frame.line, frame.function);

@@ -2,13 +2,12 @@
 #include <algorithm>
 
 #include "tools/html/sections.hpp"
-#include "tracer/format/snapshot.hpp"
 
 namespace gputrace {
 namespace {
 
 struct Gpu {
-  wire::Device device{.smi_index = -1};
+  Device device;
   std::set<int> ordinals;  // By which some process sees it.
   Json users = Json::array();
 };
@@ -18,32 +17,32 @@ struct Host {
   std::map<std::string, Gpu> gpus;  // By UUID, since containers renumber.
   Json processes = Json::array();
 
-  Gpu& gpu(const wire::Device& device) {
-    const std::string_view uuid = field_text(device.uuid);
+  Gpu& gpu(const Device& device) {
+    const std::string_view uuid = device.uuid;
     Gpu& known = gpus[uuid.empty() ? fmt::format("{} {}", device.smi_index, device.ordinal) : std::string(uuid)];
-    if (field_text(known.device.name).empty() || known.device.smi_index < 0) known.device = device;
+    if (known.device.name.empty() || known.device.smi_index < 0) known.device = device;
     return known;
   }
 };
 
 bool works_on(const Process& process, int ordinal) {
   return process.used(ordinal) || std::any_of(process.members.begin(), process.members.end(),
-                                              [&](const Member& member) { return member.record.device == ordinal; });
+                                              [&](const Member& member) { return member.device == ordinal; });
 }
 
 void add_process(const Process& process, const Roles& roles, Host& host) {
   const size_t index = host.processes.size();
   host.processes.push_back({{"name", process.is_launcher ? "launcher" : name_of(process)},
-                            {"pid", process.identity().pid},
+                            {"pid", process.pid},
                             {"launcher", process.is_launcher},
                             {"role", roles.of(process)},
                             {"ending", ending_of(process)},
-                            {"launches", process.trace.launches},
+                            {"launches", process.launch_count},
                             {"collectives", process.collective_count}});
-  for (const wire::Device& device : process.physical) host.gpu(device);
+  for (const Device& device : process.physical) host.gpu(device);
   const auto first_blamed = roles.blamed_gpus.lower_bound({&process, 0});
   const bool names_a_gpu = first_blamed != roles.blamed_gpus.end() && first_blamed->first == &process;
-  for (const wire::Device& device : process.devices) {
+  for (const Device& device : process.devices) {
     Gpu& gpu = host.gpu(device);
     gpu.ordinals.insert(device.ordinal);
     const bool blamed = roles.blamed_gpus.contains({&process, device.ordinal});
@@ -53,10 +52,9 @@ void add_process(const Process& process, const Roles& roles, Host& host) {
                          {"role", names_a_gpu && !blamed ? "fine" : roles.of(process)}});
   }
   // All that is known of an untraced process is where NVML lists it.
-  if (!process.devices.empty()) return;
-  for (const auto& held : process.trace.all<wire::HeldGpu>()) {
-    wire::Device device{.smi_index = held.smi_index};
-    set_field(device.uuid, held.tail);
+  if (!process.devices.empty() || !process.sighting) return;
+  for (const Sighting::HeldGpu& held : process.sighting->gpus) {
+    const Device device{.smi_index = held.smi_index, .uuid = held.uuid};
     host.gpu(device).users.push_back({{"process", index}, {"ordinal", nullptr}, {"role", roles.of(process)}});
   }
 }
@@ -70,13 +68,13 @@ Json host_json(const Host& host) {
   });
   Json gpus = Json::array();
   for (const Gpu* gpu : in_order) {
-    const wire::Device& device = gpu->device;
+    const Device& device = gpu->device;
     gpus.push_back({{"index", device.smi_index >= 0 ? Json(device.smi_index) : Json()},
-                    {"name", field_text(device.name)},
+                    {"name", device.name},
                     {"sm", device.sm},
                     {"memory", device.total_bytes != 0 ? byte_size(device.total_bytes) : ""},
-                    {"uuid", field_text(device.uuid)},
-                    {"pci", field_text(device.pci_bus_id)},
+                    {"uuid", device.uuid},
+                    {"pci", device.pci_bus_id},
                     {"ordinals", gpu->ordinals},
                     {"users", gpu->users}});
   }
@@ -89,8 +87,8 @@ Json machines_json(const Report& report, const Roles& roles) {
   std::vector<Host> hosts;
   std::map<std::string_view, size_t> index_of;
   for (const auto& process : report.job->processes) {
-    const auto [known, is_new] = index_of.try_emplace(process->host(), hosts.size());
-    if (is_new) hosts.push_back({process->host()});
+    const auto [known, is_new] = index_of.try_emplace(process->host, hosts.size());
+    if (is_new) hosts.push_back({process->host});
     add_process(*process, roles, hosts[known->second]);
   }
   Json listed = Json::array();

@@ -14,8 +14,7 @@ constexpr size_t kMostProcesses = 8, kMostSlices = 600, kMostTracks = 10;
 Processes chosen_processes(const Job& job, const Roles& roles, size_t& candidates) {
   Processes culprits, others;
   for (const auto& process : job.processes) {
-    const Trace& trace = process->trace;
-    if (process->is_launcher || (trace.calls.empty() && trace.collectives.empty() && trace.failures.empty())) continue;
+    if (process->is_launcher || (process->calls.empty() && process->exceptions.empty())) continue;
     (roles.culprits.contains(process.get()) ? culprits : others).push_back(process.get());
   }
   candidates = culprits.size() + others.size();
@@ -72,9 +71,9 @@ void keep_last(std::vector<Track>& tracks) {
   }
 }
 
-std::string remark_on(const Slice& slice) {
+std::string remark_on(const TraceView& view, const Slice& slice) {
   if (slice.open) return slice.activity == Activity::kRange ? "never closed" : "has not returned";
-  if (failed(slice)) return result_name(*slice.call);
+  if (failed(slice)) return result_name(view.call_of(*slice.call));
   if (slice.activity != Activity::kCollective) return "";
   const uint64_t sequence = slice.call->payload<wire::Collective>().sequence;
   return sequence != 0 ? fmt::format("number {} on its communicator", sequence) : "not run";
@@ -95,14 +94,15 @@ Json moments_json(const Report& report, const Roles& roles, const std::vector<Gr
       problems.push_back(error.what());
       continue;
     }
+    const TraceView view(*trace);
     std::vector<Track> tracks = tracks_of(*process, *trace);
     keep_last(tracks);
     Json listed = Json::array();
     for (const Track& track : tracks) {
       Json slices = Json::array();
       for (const Slice& slice : track.slices) {
-        const size_t label = labels.index({slice_name(*trace, slice), places.of(*process, *trace, slice.site),
-                                           std::string(activity_name(slice.activity)), remark_on(slice),
+        const size_t label = labels.index({slice_name(view, slice), places.of(view.process, slice.site),
+                                           std::string(activity_name(slice.activity)), remark_on(view, slice),
                                            slice.open                          ? "open"
                                            : failed(slice)                     ? "failed"
                                            : is_marked(*process, slice, grids) ? "marked"
@@ -113,7 +113,7 @@ Json moments_json(const Report& report, const Roles& roles, const std::vector<Gr
       listed.push_back({{"name", track.name}, {"slices", slices}});
     }
     shown.push_back({{"name", name_of(*process)},
-                     {"host", process->host()},
+                     {"host", process->host},
                      {"role", roles.of(*process)},
                      {"ending", ending_of(*process)},
                      {"tracks", listed}});

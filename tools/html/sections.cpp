@@ -6,21 +6,17 @@
 
 namespace gputrace {
 
-const Unfinished* awaited_by(const Process& process) {
-  const auto found = std::find_if(process.unfinished.begin(), process.unfinished.end(),
-                                  [](const Unfinished& operation) { return operation.awaited; });
-  return found != process.unfinished.end() && !process.succeeded() ? &*found : nullptr;
+const Wait* wait_of(const Process& process) {
+  const auto found = std::ranges::min_element(process.waits, {}, &Wait::grip);
+  return found != process.waits.end() && !is_gone(process) ? &*found : nullptr;
 }
 
 Roles::Roles(const Report& report) {
   // A picture accuses nobody whom the findings do not.
   if (!report.has_problems()) return;
-  waits = find_waits(*report.job);
-  for (const Wait& wait : waits) {
-    for (const Process* process : waiters_of(wait)) waiters.insert(process);
-  }
+  for (const Gathering* gathering : report.waits->missed_gatherings()) waited_on.insert(gathering->communicator);
   for (const auto& process : report.job->processes) {
-    if (awaited_by(*process) != nullptr) waiters.insert(process.get());
+    if (report.waits->any_wait_ns(*process) > 0) waiters.insert(process.get());
   }
   for (const Finding& finding : report.findings) {
     if (finding.suppressed || finding.severity == Severity::kNote) continue;
@@ -37,9 +33,9 @@ std::string_view Roles::of(const Process& process) const {
   return process.ended() && !process.succeeded() ? "failed" : "fine";
 }
 
-const std::string& Places::of(const Process& process, const Trace& trace, wire::Site site) {
-  const auto [known, is_new] = known_.try_emplace({&process, site.native, site.python});
-  if (const auto frame = is_new ? locator_.location(trace, site) : std::nullopt)
+const std::string& Places::of(const Process& process, Site site) {
+  const auto [known, is_new] = known_.try_emplace({process.provenance.token, process.pid, site.native, site.python});
+  if (const auto frame = is_new ? locator_.location(process, site) : std::nullopt)
     known->second = short_location(process, *frame);
   return known->second;
 }

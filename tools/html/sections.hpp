@@ -12,24 +12,24 @@ struct Roles {
   // "culprit", "waiting", "failed" or "fine"
   std::string_view of(const Process& process) const;
 
-  std::vector<Wait> waits;
+  std::set<const Communicator*> waited_on;
   std::set<const Process*> culprits;
   std::set<const Process*> waiters;
   std::set<std::pair<const Process*, int>> blamed_gpus;
 };
 
-// The oldest collective that the process was seen to wait for in vain, if any.
-const Unfinished* awaited_by(const Process& process);
+// The firmest of the waits that the process was left in, if any.
+const Wait* wait_of(const Process& process);
 
 // "train.py:33" for each call site, looked up once. Empty if unknown.
 class Places {
  public:
   explicit Places(const Report& report) : locator_(report.locator) {}
-  const std::string& of(const Process& process, const Trace& trace, wire::Site site);
+  const std::string& of(const Process& process, Site site);
 
  private:
   SourceLocator& locator_;
-  std::map<std::tuple<const Process*, wire::Id, wire::Id>, std::string> known_;
+  std::map<std::tuple<uint64_t, int, uint32_t, uint32_t>, std::string> known_;
 };
 
 // Numbers texts that repeat, so that the page holds each once.

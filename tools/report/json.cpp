@@ -4,7 +4,7 @@
 #include "tools/report/report.hpp"
 #include "tools/report/snapshots.hpp"
 #include "tools/report/terminal.hpp"
-#include "tracer/format/snapshot.hpp"
+#include "tracer/values/symbols.hpp"
 
 namespace gputrace {
 namespace {
@@ -18,41 +18,39 @@ Json or_null(const std::optional<T>& value) {
 
 Json or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
-Json snapshot_json(const Trace& trace) {
-  const auto snapshots = trace.all<wire::Snapshot>();
-  if (snapshots.empty()) return {};
+Json snapshot_json(const Process& process) {
+  if (!process.sighting || !process.sighting->by_attach) return {};
   Json environment = Json::object(), gpus = Json::array();
-  for (const auto& entry : trace.all<wire::Variable>()) {
-    std::string_view value = entry.tail;
-    const std::string name(take_until(value, '='));
-    environment[name] = value;
-  }
-  for (const auto& gpu : trace.all<wire::HeldGpu>())
-    gpus.push_back({{"nvidia_smi_index", gpu.smi_index}, {"uuid", gpu.tail}, {"bytes", gpu.bytes}});
-  return {{"traced", snapshots.front().traced != 0},
-          {"longest_pause_us", snapshots.front().longest_pause_ns / 1000},
+  for (const auto& [name, value] : process.variables) environment[name] = value;
+  for (const Sighting::HeldGpu& gpu : process.sighting->gpus)
+    gpus.push_back({{"nvidia_smi_index", gpu.smi_index}, {"uuid", gpu.uuid}, {"bytes", gpu.bytes}});
+  return {{"traced", process.provenance.shows_calls},
+          {"longest_pause_us", process.sighting->longest_pause_ns / 1000},
           {"environment", environment},
-          {"libraries", gpu_libraries(trace)},
+          {"libraries", gpu_libraries(process)},
           {"gpus", gpus}};
 }
+
+Json world_json(const Process& process) { return process.rank ? Json(process.world) : Json(); }
 
 Json process_json(const Process& process) {
   constexpr const char* kStates[] = {"running", "exited", "killed", "unknown"};
   Json devices = Json::array();
-  for (const wire::Device& device : process.devices) devices.push_back(to_json(device));
-  return {{"id", process.id},
-          {"host", process.host()},
-          {"pid", process.identity().pid},
+  for (const Device& device : process.devices) devices.push_back(to_json(device));
+  return {{"id", process.id()},
+          {"host", process.host},
+          {"pid", process.pid},
           {"role", process.is_launcher ? "launcher" : "worker"},
           {"rank", or_null(process.rank)},
+          {"world", world_json(process)},
           {"state", kStates[static_cast<int>(process.state)]},
           {"exit_code", or_null(process.exit_code)},
           {"signal", or_null(process.signal)},
           {"last_seen", iso_time(process.last_seen_ns)},
-          {"launches", process.trace.launches},
+          {"launches", process.launch_count},
           {"collectives", process.collective_count},
           {"devices", devices},
-          {"snapshot", snapshot_json(process.trace)}};
+          {"snapshot", snapshot_json(process)}};
 }
 
 Json frame_json(const Frame& frame) {
@@ -66,7 +64,7 @@ Json stacks_json(const Report& report) {
   Json stacks = Json::array();
   for (const FoldedStack& stack : fold_stacks(report, report.options.full_stacks)) {
     Json processes = Json::array(), frames = Json::array();
-    for (const Process* process : stack.processes) processes.push_back(process->id);
+    for (const Process* process : stack.processes) processes.push_back(process->id());
     for (const Frame& frame : stack.frames) frames.push_back(frame_json(frame));
     stacks.push_back({{"ranks", ranks_of(stack.processes)},
                       {"processes", processes},
@@ -78,25 +76,31 @@ Json stacks_json(const Report& report) {
   return stacks;
 }
 
-Json finding_json(const Report& report, const Finding& finding) {
+Json restart_json(const std::optional<Restart>& restart) {
+  if (!restart) return {};
+  return {{"attempt", restart->attempt},
+          {"ending", ending_name(restart->ending)},
+          {"rule", or_null(restart->rule)},
+          {"summary", or_null(restart->summary)},
+          {"culprit_ranks", restart->culprit_ranks}};
+}
+
+Json finding_json(const Finding& finding, Locator* locator, bool full_stacks) {
   constexpr const char* kCategories[] = {"code", "config", "hardware", "network", "unknown"};
-  Processes processes;
-  Json culprits = Json::array();
-  for (const Culprit& culprit : finding.culprits) {
-    const wire::Device* device = culprit.process->device(culprit.ordinal);
-    processes.push_back(culprit.process);
-    culprits.push_back(
-        {{"process", culprit.process->id}, {"gpu_uuid", or_null(device != nullptr ? field_text(device->uuid) : "")}});
+  Json culprits = Json::array(), stack = Json::array();
+  for (const auto& [process, ordinal] : finding.culprits) {
+    const Device* device = process->device(ordinal);
+    culprits.push_back({{"process", process->id()},
+                        {"rank", or_null(process->rank)},
+                        {"world", world_json(*process)},
+                        {"gpu_uuid", device != nullptr ? or_null(device->uuid) : Json()}});
   }
-  Json stack = Json::array();
   if (finding.place.process != nullptr) {
-    for (const Frame& frame :
-         report.locator.stack(*finding.place.process, finding.place.site, report.options.full_stacks))
+    for (const Frame& frame : locator->stack(*finding.place.process, finding.place.site, full_stacks))
       stack.push_back(frame_json(frame));
   }
   Json location = finding.location ? frame_json(*finding.location) : Json();
-  if (finding.location)
-    location["source"] = or_null(report.locator.source_line(*finding.place.process, *finding.location));
+  if (finding.location) location["source"] = or_null(locator->source_line(*finding.place.process, *finding.location));
   std::vector<std::string> evidence = finding.evidence;
   for (size_t row = 1; row < finding.table.size(); ++row) {
     std::vector<std::string> cells;
@@ -114,7 +118,8 @@ Json finding_json(const Report& report, const Finding& finding) {
           {"data", to_json(finding.data)},
           {"fingerprint", finding.fingerprint},
           {"suppressed", finding.suppressed},
-          {"culprit_ranks", ranks_of(processes)},
+          {"culprit_ranks", ranks_of(finding.culprit_processes())},
+          {"victim_ranks", ranks_of(finding.victims)},
           {"culprits", culprits},
           {"location", location},
           {"stack", stack}};
@@ -140,12 +145,12 @@ Json to_json(const Facts& facts) {
   return object;
 }
 
-Json to_json(const wire::Device& device) {
+Json to_json(const Device& device) {
   return {{"ordinal", device.ordinal >= 0 ? Json(device.ordinal) : Json()},
           {"nvidia_smi_index", device.smi_index >= 0 ? Json(device.smi_index) : Json()},
-          {"uuid", or_null(field_text(device.uuid))},
-          {"pci_bus_id", or_null(field_text(device.pci_bus_id))},
-          {"name", or_null(field_text(device.name))},
+          {"uuid", or_null(device.uuid)},
+          {"pci_bus_id", or_null(device.pci_bus_id)},
+          {"name", or_null(device.name)},
           {"compute_capability", device.sm > 0 ? Json(fmt::format("{}.{}", device.sm / 10, device.sm % 10)) : Json()}};
 }
 
@@ -153,27 +158,39 @@ std::string json_text(const Json& value, int indent) {
   return value.dump(indent, ' ', true, Json::error_handler_t::replace) + '\n';
 }
 
+Json document_json(const Verdict& verdict, const Json& subject, Locator* locator, bool full_stacks) {
+  std::string_view name = verdict.is_inconclusive() ? "inconclusive" : "clean";
+  if (verdict.has_problems()) name = "findings";
+  Json document{{"schema", kSchema}, {"tool_version", GPUTRACE_VERSION}, {"verdict", name}};
+  document.update(subject);
+  document["findings"] = Json::array();
+  for (const Finding& finding : verdict.findings)
+    document["findings"].push_back(finding_json(finding, locator, full_stacks));
+  document["gaps"] = Json::array();
+  for (const Gap& gap : verdict.gaps)
+    document["gaps"].push_back({{"kind", gap.kind}, {"ranks", gap.ranks}, {"message", gap.message}});
+  return document;
+}
+
 std::string render_json(const Report& report) {
-  Json processes = Json::array(), findings = Json::array(), gaps = Json::array();
+  Json processes = Json::array();
   for (const auto& process : report.job->processes) processes.push_back(process_json(*process));
-  for (const Finding& finding : report.findings) findings.push_back(finding_json(report, finding));
-  for (const Gap& gap : report.gaps)
-    gaps.push_back({{"kind", gap.kind}, {"ranks", gap.ranks}, {"message", gap.message}});
+  const int ranks = report.job->rank_count();
   const Json run{{"id", report.selection.run},
                  {"attempt", report.selection.attempt},
                  {"started", iso_time(report.selection.started_ns)},
-                 {"world_size", report.job->world_size > 0 ? Json(report.job->world_size) : Json()}};
-  return json_text({{"schema", kSchema},
-                    {"tool_version", GPUTRACE_VERSION},
-                    {"verdict", report.has_problems()      ? "findings"
-                                : report.is_inconclusive() ? "inconclusive"
-                                                           : "clean"},
-                    {"run", run},
-                    {"processes", processes},
-                    {"findings", findings},
-                    {"stacks", stacks_json(report)},
-                    {"gaps", gaps}},
-                   1);
+                 {"world_size", ranks > 0 ? Json(ranks) : Json()},
+                 {"ending", ending_name(report.ending)},
+                 {"previous_attempt", restart_json(report.restart)}};
+  Json document =
+      document_json(report, {{"run", run}, {"processes", nullptr}}, &report.locator, report.options.full_stacks);
+  document["processes"] = std::move(processes);
+  // Gaps come last.
+  Json gaps = std::move(document["gaps"]);
+  document.erase("gaps");
+  document["stacks"] = stacks_json(report);
+  document["gaps"] = std::move(gaps);
+  return json_text(document, 1);
 }
 
 std::string render_json_error(std::string_view message) {

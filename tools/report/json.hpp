@@ -3,14 +3,17 @@
 
 #include <nlohmann/json.hpp>
 
-#include "analyzers/finding.hpp"
+#include "tools/report/verdict.hpp"
 
 namespace gputrace {
 
 using Json = nlohmann::ordered_json;
 
 Json to_json(const Facts& facts);
-Json to_json(const wire::Device& device);
+Json to_json(const Device& device);
+
+// The frame that all reports share, around the fields of `subject`. Findings that have a place need a locator.
+Json document_json(const Verdict& verdict, const Json& subject, Locator* locator = nullptr, bool full_stacks = false);
 
 // Valid for any bytes, and pure ASCII, so that no terminal acts on it.
 std::string json_text(const Json& value, int indent);

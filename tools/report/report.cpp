@@ -2,66 +2,86 @@
 
 #include <algorithm>
 
-#include "tools/report/snapshots.hpp"
+#include "analyzers/blame/assembly.hpp"
+#include "analyzers/sources/trace.hpp"
+#include "tools/report/other_runs.hpp"
+#include "tools/watch/sightings.hpp"
 
 namespace gputrace {
+namespace {
+
+std::optional<Restart> explain_restart(const Report& report) try {
+  const std::vector<int>& attempts = report.selection.attempts;
+  const auto own = std::ranges::find(attempts, report.selection.attempt);
+  if (own == attempts.begin() || own == attempts.end()) return std::nullopt;
+  const Report before({.user_code = report.options.user_code, .explains_restart = false},
+                      with_attempt(report.selection, own[-1]));
+  Restart restart{own[-1], before.ending};
+  if (const Finding* cause = before.first_problem()) {
+    restart.rule = cause->rule;
+    restart.summary = cause->summary;
+    restart.culprit_ranks = ranks_of(cause->culprit_processes());
+  }
+  return restart;
+} catch (const InputError&) {
+  return std::nullopt;
+}
+
+std::string other_attempts(const Report& report) {
+  const Selection& selection = report.selection;
+  std::string text =
+      fmt::format("the job was restarted, and this is attempt {} of {}", selection.attempt, ranges(selection.attempts));
+  if (!report.restart) return text + fmt::format("; --attempt {} shows the first", selection.attempts.front());
+  const Restart& restart = *report.restart;
+  text += fmt::format("; attempt {} {}", restart.attempt,
+                      restart.ending == Ending::kUnknown ? "ended in an unknown way"
+                                                         : fmt::format("ended as {}", ending_name(restart.ending)));
+  if (!restart.rule.empty()) text += fmt::format(", with {}: {}", restart.rule, restart.summary);
+  return text + fmt::format("; --attempt {} shows it", restart.attempt);
+}
+
+}  // namespace
 
 Report::Report(const ReportOptions& given, Selection chosen)
     : options(given), selection(std::move(chosen)), locator(given.user_code) {
-  for (const std::string& name : options.ignore) {
-    if (rule_named(name) == nullptr)
-      throw InputError(fmt::format("there is no rule `{}`; `gputrace explain` lists them", name));
-  }
-  // These keep a job of any size within about a gigabyte; a small one is read whole.
-  const size_t most_calls = std::max<size_t>(1'000'000 / selection.sources.size(), 256);
-  const size_t most_operations = std::max<size_t>(8'400'000 / selection.sources.size(), 256);
+  require_known_rules(options.ignore);
+  // First, so that the two attempts are never in memory together.
+  if (options.explains_restart) restart = explain_restart(*this);
+
+  const ImportBudget budget = ImportBudget::for_one_of(selection.sources.size());
   std::vector<std::unique_ptr<Process>> processes(selection.sources.size());
-  std::vector<std::string> problems = read_each(selection.sources, [&](size_t index, Trace trace) {
-    processes[index] = std::make_unique<Process>(std::move(trace), most_calls, most_operations);
+  const std::vector<std::string> problems = read_each(selection.sources, [&](size_t index, Trace trace) {
+    add_sighting(trace, selection.sources[index].path);
+    processes[index] = import_trace(std::move(trace), budget);
   });
   std::erase(processes, nullptr);
   if (processes.empty()) throw InputError(problems.front());
-  job = std::make_unique<Job>(std::move(processes));
+  job = std::make_unique<Job>(assemble_job(std::move(processes)));
 
-  findings = diagnose(*job, locator);
-  for (Finding& finding : findings)
-    finding.suppressed = std::find(options.ignore.begin(), options.ignore.end(), finding.rule) != options.ignore.end();
-  gaps = find_gaps(*job);
-  add_snapshot_gaps(*job, gaps);
+  Diagnosis diagnosis = diagnose(*job, locator);
+  waits.emplace(std::move(diagnosis.waits));
+  ending = diagnosis.ending;
+  findings = std::move(diagnosis.findings);
+  gaps = std::move(diagnosis.gaps);
+  suppress(options.ignore);
   // A stray file in the folder may be of any run, so it hides no rank unless one is missing.
   if (!selection.unreadable.empty()) gaps.push_back({"unreadable", {}, join(selection.unreadable, "; ", 3)});
   if (!problems.empty()) gaps.push_back({"unreadable", {}, join(problems, "; ", 3), true});
-  if (selection.attempts.size() > 1) {
-    gaps.push_back({"other-attempts",
-                    {},
-                    fmt::format("the job was restarted, and this is attempt {} of {}; --attempt {} shows the first",
-                                selection.attempt, ranges(selection.attempts), selection.attempts.front())});
+  if (selection.attempts.size() > 1) gaps.push_back({"other-attempts", {}, other_attempts(*this)});
+  if (!selection.newer_probe.empty()) {
+    gaps.push_back(
+        {"other-runs", {}, fmt::format("a newer run did no GPU work; --run {} shows it", selection.newer_probe)});
   }
+  if (!selection.other_runs.empty()) gaps.push_back({"other-runs", {}, other_runs_text(selection)});
 }
 
-size_t Report::count(Severity severity) const {
-  return std::count_if(findings.begin(), findings.end(),
-                       [&](const Finding& finding) { return finding.severity == severity && !finding.suppressed; });
+std::string_view ending_name(Ending ending) {
+  constexpr std::string_view kNames[] = {"running", "succeeded", "failed", "hung", "interrupted", "unknown"};
+  return kNames[static_cast<size_t>(ending)];
 }
 
-bool Report::is_inconclusive() const {
-  return !has_problems() && std::any_of(gaps.begin(), gaps.end(), [](const Gap& gap) { return gap.hides_ranks; });
-}
-
-ExitStatus Report::exit_status() const {
-  if (options.fail_on == "never") return kClean;
-  if (count(Severity::kError) != 0 || (options.fail_on == "warning" && has_problems())) return kFindings;
-  return is_inconclusive() ? kInconclusive : kClean;
-}
-
-std::string_view severity_name(Severity severity) {
-  return severity == Severity::kError ? "error" : severity == Severity::kWarning ? "warning" : "note";
-}
-
-std::string program_of(const Trace& trace) {
-  for (const auto& command : trace.all<wire::Command>())
-    return std::string(base_name(trace.text(command.script != 0 ? command.script : command.executable)));
-  return "unknown program";
+std::string program_of(const Process& process) {
+  return process.program.empty() ? "unknown program" : std::string(base_name(process.program));
 }
 
 }  // namespace gputrace

@@ -4,10 +4,9 @@
 #include "analyzers/diagnose.hpp"
 #include "tools/report/selection.hpp"
 #include "tools/report/source_locator.hpp"
+#include "tools/report/verdict.hpp"
 
 namespace gputrace {
-
-enum ExitStatus { kClean = 0, kFindings = 1, kToolFailed = 2, kInconclusive = 3 };
 
 struct ReportOptions {
   Choice choice;
@@ -18,29 +17,35 @@ struct ReportOptions {
   std::vector<std::string> user_code;
   bool list = false;
   bool full_stacks = false;
+  bool explains_restart = true;  // That takes a diagnosis of the attempt before.
 };
 
-struct Report {
+// How the attempt before this one ended.
+struct Restart {
+  int attempt;
+  Ending ending;
+  std::string rule;  // Of its first error or warning, as are the next two. Empty if it had none.
+  std::string summary;
+  std::vector<int> culprit_ranks;
+};
+
+struct Report : Verdict {
   // Throws InputError.
   explicit Report(const ReportOptions& options) : Report(options, select(options.choice)) {}
   Report(const ReportOptions& options, Selection chosen);
-
-  size_t count(Severity severity) const;
-  bool has_problems() const { return count(Severity::kError) + count(Severity::kWarning) != 0; }
-  bool is_inconclusive() const;
-  ExitStatus exit_status() const;
 
   ReportOptions options;
   Selection selection;
   std::unique_ptr<Job> job;
   mutable SourceLocator locator;
-  std::vector<Finding> findings;
-  std::vector<Gap> gaps;
+  std::optional<WaitGraph> waits;
+  Ending ending = Ending::kUnknown;
+  std::optional<Restart> restart;
 };
 
-std::string_view severity_name(Severity severity);
+std::string_view ending_name(Ending ending);
 // "train.py"
-std::string program_of(const Trace& trace);
+std::string program_of(const Process& process);
 
 std::string render_text(const Report& report, bool colour);
 std::string render_brief(const Report& report);

@@ -10,6 +10,72 @@
 #include "tracer/reader/pack.hpp"
 
 namespace gputrace {
+namespace {
+
+void choose_attempt(Selection& selection, int attempt) {
+  if (std::ranges::count(selection.attempts, attempt) == 0) {
+    throw InputError(
+        fmt::format("run {} has no attempt {}, only {}", selection.run, attempt, ranges(selection.attempts)));
+  }
+  selection.attempt = attempt;
+  selection.sources.clear();
+  for (const Source& source : selection.all_sources) {
+    if (source.attempts.holds(attempt)) selection.sources.push_back(source);
+  }
+}
+
+bool has_trace_in(const Run& run, const std::string& folder) {
+  const std::string prefix = folder.ends_with('/') ? folder : folder + '/';
+  return std::ranges::any_of(run.sources, [&](const Source& source) { return source.path.starts_with(prefix); });
+}
+
+// A named file stands for its run. So does a folder for its newest, unless it holds part of the chosen one.
+std::vector<std::string> runs_left_out(const Choice& choice, const std::vector<Run>& runs, const Run& chosen) {
+  std::vector<std::string> folders = choice.paths;
+  std::erase_if(folders, [&](const std::string& path) { return runs.size() == 1 || has_trace_in(chosen, path); });
+  std::vector<std::string> ids;
+  for (const Run& run : runs) {
+    if (&run == &chosen) continue;
+    const bool is_newest_in_folder =
+        std::erase_if(folders, [&](const std::string& path) { return has_trace_in(run, path); }) != 0;
+    if (is_newest_in_folder || std::ranges::any_of(run.sources, &Source::named)) ids.push_back(run.id);
+  }
+  return ids;
+}
+
+// It asked whether there is a GPU, and ended.
+bool is_probe(const Run& run) {
+  return std::ranges::all_of(run.sources, [](const Source& source) {
+    return (source.header.flags & wire::kOnlyProbed) != 0 && wire::ended_well(source.header);
+  });
+}
+
+bool ended_well(const Run& run) {
+  return std::ranges::all_of(run.sources, [](const Source& source) { return wire::ended_well(source.header); });
+}
+
+// Such a probe may be a job that went on without its GPU.
+bool got_an_error(const Run& probe) {
+  bool failed = false;
+  for (const Source& source : probe.sources) {
+    try {
+      const Trace trace = source.read();
+      failed |= std::ranges::any_of(trace.calls, &Event::failed);
+    } catch (const InputError&) {
+      return true;
+    }
+  }
+  return failed;
+}
+
+// The newest run always has the main name, so giving that name does not single a run out.
+bool was_singled_out(const Run& run) {
+  return std::ranges::any_of(run.sources, [](const Source& source) {
+    return source.pack_offset != 0 || (source.named && std::ranges::count(base_name(source.path), '.') != 1);
+  });
+}
+
+}  // namespace
 
 Catalogue catalogue_of(const Choice& choice) {
   return find_traces(choice.paths.empty() ? std::vector<std::string>{"trace.bin"} : choice.paths);
@@ -27,19 +93,26 @@ Selection select(const Choice& choice) {
     throw InputError(fmt::format("there is no run {}; --list shows those that are here", choice.run));
   if (run == catalogue.runs.end()) run = catalogue.runs.begin();
 
-  Selection selection{
-      run->id, run->started_ns, 0, run->attempts(), {}, std::move(run->sources), std::move(catalogue.unreadable)};
-  selection.attempt = choice.attempt.value_or(selection.attempts.back());
-  if (std::find(selection.attempts.begin(), selection.attempts.end(), selection.attempt) == selection.attempts.end()) {
-    throw InputError(
-        fmt::format("run {} has no attempt {}, only {}", selection.run, selection.attempt, ranges(selection.attempts)));
+  std::string probe;
+  if (choice.run.empty() && is_probe(*run) && !was_singled_out(*run)) {
+    const auto job = std::find_if_not(run, catalogue.runs.end(), is_probe);
+    if (job != catalogue.runs.end() && !(ended_well(*job) && got_an_error(*run))) probe = std::exchange(run, job)->id;
   }
-  for (const Source& source : selection.all_sources) {
-    // The launcher lives through all attempts, and has no number of its own.
-    const bool is_launcher = source.header.identity.rank < 0 && (source.header.flags & wire::kUsedGpu) == 0;
-    if (source.header.identity.attempt == selection.attempt || is_launcher) selection.sources.push_back(source);
-  }
+
+  Selection selection{.run = run->id, .started_ns = run->started_ns, .attempts = run->attempts()};
+  if (choice.run.empty()) selection.other_runs = runs_left_out(choice, catalogue.runs, *run);
+  std::erase(selection.other_runs, probe);
+  selection.newer_probe = probe;
+  selection.all_sources = std::move(run->sources);
+  selection.unreadable = std::move(catalogue.unreadable);
+  choose_attempt(selection, choice.attempt.value_or(selection.attempts.back()));
   return selection;
+}
+
+Selection with_attempt(const Selection& selection, int attempt) {
+  Selection other = selection;
+  choose_attempt(other, attempt);
+  return other;
 }
 
 std::vector<std::string> read_each(const std::vector<Source>& sources, const std::function<void(size_t, Trace)>& use) {

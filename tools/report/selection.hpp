@@ -19,11 +19,17 @@ struct Selection {
   std::vector<Source> sources;      // Of the chosen attempt.
   std::vector<Source> all_sources;  // Of the whole run.
   std::vector<std::string> unreadable;
+  std::vector<std::string>
+      other_runs;           // Ids of runs that are left out, although the user named their files or folders.
+  std::string newer_probe;  // The id of a run that was passed over, because it did no GPU work.
 };
 
 Catalogue catalogue_of(const Choice& choice);
-// The run of the files that were named, or else the newest; and likewise its attempt. Throws InputError.
+// The run of the files that were named, or else the newest that is no probe; and likewise its attempt. Throws
+// InputError.
 Selection select(const Choice& choice);
+// Another attempt of the same run. Throws InputError unless it is one of `selection.attempts`.
+Selection with_attempt(const Selection& selection, int attempt);
 
 // Calls use(index, trace) from several threads. Returns why each of the others could not be read.
 std::vector<std::string> read_each(const std::vector<Source>& sources, const std::function<void(size_t, Trace)>& use);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "analyzers/model/threads.hpp"
+#include "analyzers/knowledge/knowledge.hpp"
 #include "tools/report/terminal.hpp"
 
 namespace gputrace {
@@ -11,13 +11,14 @@ namespace {
 constexpr size_t kMostStacks = 12, kMostNativeFrames = 6, kMostPythonFrames = 12;
 
 // A thread that spins is at another instruction each time, so Python frames decide where there are any.
-std::string likeness_of(const Trace& trace, const ThreadStack& thread) {
-  std::string key = thread.is_main != 0 ? "main" : "other";
-  for (const Frame& frame : python_frames(trace, thread.site.python))
+std::string likeness_of(const Process& process, const Sighting::Thread& thread) {
+  std::string key = thread.is_main ? "main" : "other";
+  for (const Frame& frame : process.stacks.python(thread.site.python))
     key += fmt::format("|{}:{}", frame.file, frame.line);
-  if (thread.site.python != 0) return key;
-  for (const auto& frame : native_frames(trace, thread.site.native))
-    key += fmt::format("|{}+{}", base_name(library_path(trace, frame.library)), frame.address);
+  // Ranks on one Python line are still apart if only some of them are inside CUDA or NCCL.
+  if (thread.site.python != 0) return key + (thread.meanings.has(Meaning::kInGpuLibrary) ? "|in a GPU library" : "");
+  for (const auto& [library, address] : process.stacks.native(thread.site.native))
+    key += fmt::format("|{}+{}", library != nullptr ? base_name(library->path) : "", address);
   return key;
 }
 
@@ -46,8 +47,8 @@ template <class Describe>
 std::string folded_lines(const Job& job, std::string_view title, Describe describe) {
   std::map<std::string, Processes> groups;
   for (const auto& process : job.processes) {
-    if (!is_snapshot_only(process->trace)) continue;
-    if (const std::vector<std::string> parts = describe(process->trace); !parts.empty())
+    if (process->provenance.shows_calls) continue;
+    if (const std::vector<std::string> parts = describe(*process); !parts.empty())
       groups[join(parts, ", ", 64)].push_back(process.get());
   }
   std::string text;
@@ -59,17 +60,17 @@ std::string folded_lines(const Job& job, std::string_view title, Describe descri
   return text;
 }
 
-std::vector<std::string> held_gpus(const Trace& trace) {
+std::vector<std::string> held_gpus(const Process& process) {
   std::vector<std::string> parts;
-  for (const auto& gpu : trace.all<wire::HeldGpu>())
+  for (const Sighting::HeldGpu& gpu : process.sighting->gpus)
     parts.push_back(fmt::format("nvidia-smi {} ({})", gpu.smi_index, byte_size(gpu.bytes)));
   return parts;
 }
 
-std::vector<std::string> gpu_settings(const Trace& trace) {
+std::vector<std::string> gpu_settings(const Process& process) {
   std::vector<std::string> parts;
-  for (const auto& entry : trace.all<wire::Variable>()) {
-    if (contains(entry.tail, "CUDA") || contains(entry.tail, "NCCL")) parts.emplace_back(entry.tail);
+  for (const auto& [name, value] : process.variables) {
+    if (contains(name, "CUDA") || contains(name, "NCCL")) parts.push_back(fmt::format("{}={}", name, value));
   }
   return parts;
 }
@@ -80,12 +81,12 @@ std::vector<FoldedStack> fold_stacks(const Report& report, bool every_thread) {
   std::vector<FoldedStack> stacks;
   std::map<std::string, size_t> index_of;
   for (const auto& process : report.job->processes) {
-    for (const ThreadStack& thread : process->trace.all<wire::ThreadStack>()) {
-      if (!every_thread && thread.is_main == 0 && thread.site.python == 0) continue;
-      const auto [known, is_new] = index_of.emplace(likeness_of(process->trace, thread), stacks.size());
+    if (!process->sighting || !process->sighting->by_attach) continue;
+    for (const Sighting::Thread& thread : process->sighting->threads) {
+      if (!every_thread && !thread.is_main && thread.site.python == 0) continue;
+      const auto [known, is_new] = index_of.emplace(likeness_of(*process, thread), stacks.size());
       if (is_new) {
-        stacks.push_back(
-            {{}, 0, std::string(thread.tail), thread.is_main != 0, report.locator.stack(*process, thread.site, true)});
+        stacks.push_back({{}, 0, thread.name, thread.is_main, report.locator.stack(*process, thread.site, true)});
       }
       FoldedStack& stack = stacks[known->second];
       ++stack.threads;
@@ -99,38 +100,13 @@ std::vector<FoldedStack> fold_stacks(const Report& report, bool every_thread) {
   return stacks;
 }
 
-std::vector<std::string> gpu_libraries(const Trace& trace) {
+std::vector<std::string> gpu_libraries(const Process& process) {
   std::vector<std::string> paths;
-  for (const auto& library : trace.all<wire::Library>()) {
-    if (is_gpu_library(library.tail)) paths.emplace_back(library.tail);
+  for (const auto& [id, library] : process.stacks.libraries) {
+    if (is_gpu_library(library.path)) paths.emplace_back(library.path);
   }
   std::sort(paths.begin(), paths.end());
   return paths;
-}
-
-void add_snapshot_gaps(const Job& job, std::vector<Gap>& gaps) {
-  Processes untraced, late;
-  for (const auto& process : job.processes) {
-    const bool is_untraced = is_snapshot_only(process->trace);
-    if (started_late(process->trace)) late.push_back(process.get());
-    if (is_untraced) untraced.push_back(process.get());
-    const auto snapshots = process->trace.all<wire::Snapshot>();
-    if (!snapshots.empty() && !snapshots.front().tail.empty()) {
-      gaps.push_back({"no-stacks", ranks_of({process.get()}), std::string(snapshots.front().tail),
-                      is_untraced && !main_thread(process->trace)});
-    }
-  }
-  if (!late.empty()) {
-    gaps.push_back({"late-start", ranks_of(late),
-                    fmt::format("{}: recorded only during injection, and only calls to imported functions; earlier "
-                                "allocations, modules, communicators and exceptions are unknown, so only "
-                                "gpu-fault, device-assert, network-error and missing-rank were checked",
-                                names_of(late))});
-  }
-  if (untraced.empty()) return;
-  gaps.push_back({"untraced", ranks_of(untraced),
-                  fmt::format("{}: no call was recorded, so only stacks were judged; `gputrace run` records calls",
-                              names_of(untraced))});
 }
 
 std::string snapshots_text(const Report& report) {

@@ -17,8 +17,7 @@ struct FoldedStack {
 // Main threads first. Those that run only libraries' code are left out unless `every_thread`.
 std::vector<FoldedStack> fold_stacks(const Report& report, bool every_thread);
 
-std::vector<std::string> gpu_libraries(const Trace& trace);
-void add_snapshot_gaps(const Job& job, std::vector<Gap>& gaps);
+std::vector<std::string> gpu_libraries(const Process& process);
 // Empty if the report has no snapshot.
 std::string snapshots_text(const Report& report);
 

@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <fstream>
 
-#include "analyzers/describe/words.hpp"
-#include "analyzers/model/threads.hpp"
+#include "analyzers/knowledge/installed_code.hpp"
+#include "tracer/inspect/small_file.hpp"
+#include "tracer/values/symbols.hpp"
 
 namespace gputrace {
 namespace {
@@ -26,15 +27,6 @@ bool is_interpreter(std::string_view library) {
   return base_name(library).starts_with("python") || base_name(library).starts_with("libpython");
 }
 
-bool is_vendors(std::string_view library) {
-  const std::string_view name = base_name(library);
-  for (const std::string_view prefix : {"libcuda", "libnccl", "libcublas", "libcudnn", "libcufft", "libcurand",
-                                        "libcusolver", "libcusparse", "libnv"}) {
-    if (name.starts_with(prefix)) return true;
-  }
-  return false;
-}
-
 // A static runtime and nvcc's stubs lie in the user's own binary.
 bool is_cuda_plumbing(const Frame& frame) {
   const std::string name = bare_function_name(frame.function);
@@ -42,15 +34,6 @@ bool is_cuda_plumbing(const Frame& frame) {
                    isupper(static_cast<unsigned char>(name[4])) != 0;
   return name.starts_with("__cuda") || name.starts_with("__device_stub_") ||
          name.starts_with("__wrapper__device_stub_") || (api && (frame.file.empty() || !frame.file.ends_with(".cu")));
-}
-
-bool is_framework(std::string_view path) {
-  for (const std::string_view part :
-       {"/torch/", "/cupy/", "/jax/", "/triton/", "/IPython/", "/ipykernel/", "/torchinductor_"}) {
-    if (contains(path, part)) return true;
-  }
-  return (path.starts_with('<') && path != "<string>") ||
-         (contains(path, "/lib/python3") && !contains(path, "-packages/"));
 }
 
 bool is_source_file(const fs::path& path) {
@@ -62,10 +45,8 @@ bool is_source_file(const fs::path& path) {
 }
 
 // With every link followed; empty if there is no such file.
-fs::path true_path(const Trace& trace, const std::string& file) {
-  const auto commands = trace.all<wire::Command>();
-  const fs::path path =
-      fs::path(commands.empty() ? "" : slice(trace.text(commands.back().directory), 0, PATH_MAX)) / file;
+fs::path true_path(const Process& process, const std::string& file) {
+  const fs::path path = fs::path(process.directory) / file;
   std::error_code error;
   return contains(path.native(), {"\0", 1}) ? fs::path() : fs::canonical(path, error);
 }
@@ -81,9 +62,9 @@ bool lies_in_working_folder(const fs::path& path) {
 }
 
 // A snapshot of a live process is in no file, and the user's own.
-bool is_by_user_or(const Trace& trace, uid_t other) {
+bool is_by_user_or(const Process& process, uid_t other) {
   struct stat file {};
-  if (stat(trace.path.c_str(), &file) != 0) return is_snapshot_only(trace);
+  if (stat(process.provenance.path.c_str(), &file) != 0) return !process.provenance.shows_calls;
   return file.st_uid == geteuid() || file.st_uid == other;
 }
 
@@ -99,13 +80,17 @@ bool SourceLocator::is_users(std::string_view path) const {
 }
 
 // Unless it is to be complete, only the user's own libraries are opened: a framework's take seconds.
-std::vector<Frame> SourceLocator::native_stack(const Trace& trace, wire::Id innermost, bool complete) {
+std::vector<Frame> SourceLocator::native_stack(const Process& process, uint32_t innermost, bool complete) {
   std::vector<Frame> frames;
-  for (const auto& frame : native_frames(trace, innermost)) {
-    const std::string_view library = library_path(trace, frame.library);
-    if (is_interpreter(library)) break;
-    if (!complete && (library.empty() || is_vendors(library) || !is_users(library))) continue;
-    for (Frame& resolved_frame : symbolizer_.frames_at(trace, frame)) frames.push_back(std::move(resolved_frame));
+  for (const auto& [library, address] : process.stacks.native(innermost)) {
+    const std::string path = library != nullptr ? library->path : "";
+    if (is_interpreter(path)) break;
+    if (!complete && (path.empty() || is_system_library(path) || !is_users(path))) continue;
+    // Without a build id, only the path says that the file here is the one that ran.
+    if (library == nullptr || (library->build_id.empty() && !process.provenance.is_original))
+      frames.push_back(Symbolizer::unresolved(path, address));
+    else
+      std::ranges::copy(symbolizer_.frames_at(path, library->build_id, address), std::back_inserter(frames));
   }
   if (complete) return frames;
   auto outermost = std::find_if(frames.rbegin(), frames.rend(), is_cuda_plumbing);
@@ -118,14 +103,14 @@ std::vector<Frame> SourceLocator::native_stack(const Trace& trace, wire::Id inne
   return frames;
 }
 
-std::vector<Frame> SourceLocator::stack(const Trace& trace, wire::Site site, bool complete) {
-  std::vector<Frame> frames = native_stack(trace, site.native, complete);
-  for (Frame& frame : python_frames(trace, site.python)) frames.push_back(std::move(frame));
+std::vector<Frame> SourceLocator::stack(const Process& process, Site site, bool complete) {
+  std::vector<Frame> frames = native_stack(process, site.native, complete);
+  for (Frame& frame : process.stacks.python(site.python)) frames.push_back(std::move(frame));
   return frames;
 }
 
-std::optional<Frame> SourceLocator::location(const Trace& trace, wire::Site site) {
-  const std::vector<Frame> frames = stack(trace, site, false);
+std::optional<Frame> SourceLocator::location(const Process& process, Site site) {
+  const std::vector<Frame> frames = stack(process, site, false);
   const auto first = [&](auto predicate) {
     const auto found = std::find_if(frames.begin(), frames.end(), predicate);
     return found != frames.end() ? std::optional(*found) : std::nullopt;
@@ -139,22 +124,22 @@ std::optional<Frame> SourceLocator::location(const Trace& trace, wire::Site site
 
 // A stranger's trace may name any file. Only source files are shown, and only those where the user is working,
 // unless the trace was made on this machine by the user or by the file's owner.
-std::string SourceLocator::source_line(const Trace& trace, const Frame& frame) const {
+std::string SourceLocator::source_line(const Process& process, const Frame& frame) {
   constexpr off_t kLargestSource = 16 << 20;
   if (!frame.source.empty() || frame.file.empty() || frame.line < 1) return frame.source;
-  const fs::path path = true_path(trace, frame.file);
+  const fs::path path = true_path(process, frame.file);
   struct stat source {};
   if (!is_source_file(path) || stat(path.c_str(), &source) != 0 || !S_ISREG(source.st_mode) ||
       source.st_size > kLargestSource)
     return "";
-  const bool made_here = trace.read_on_own_host && trace.header.packed_ns == 0;
+  const bool made_here = process.provenance.is_original;
   const bool nearby =
       lies_in_working_folder(path) || std::any_of(user_code_.begin(), user_code_.end(),
                                                   [&](const fs::path& folder) { return lies_under(path, folder); });
-  if (!nearby && !(made_here && is_by_user_or(trace, source.st_uid))) return "";
+  if (!nearby && !(made_here && is_by_user_or(process, source.st_uid))) return "";
   // A file that was edited since would show the wrong line.
   const double edited_ns = static_cast<double>(source.st_mtim.tv_sec) * kSecond + source.st_mtim.tv_nsec;
-  if (made_here && edited_ns > static_cast<double>(trace.header.clock.last_seen_ns + kSecond)) return "";
+  if (made_here && edited_ns > static_cast<double>(process.last_seen_ns + kSecond)) return "";
   std::ifstream file(path);
   std::string line;
   for (int number = 0; number < frame.line; ++number) {

@@ -5,6 +5,7 @@
 
 #include "tools/report/snapshots.hpp"
 #include "tools/report/terminal.hpp"
+#include "tracer/values/symbols.hpp"
 
 namespace gputrace {
 
@@ -13,30 +14,39 @@ RunSummary summarise_run(const Report& report) {
   std::set<std::string_view> hosts;
   Processes workers;
   for (const auto& process : job.processes) {
-    hosts.insert(process->host());
+    hosts.insert(process->host);
     if (!process->is_launcher) workers.push_back(process.get());
   }
-  const Process& first = workers.empty() ? *job.processes.front() : *workers.front();
-  const std::string size = job.world_size > 1 ? fmt::format("{} of {} ranks", ranks_of(workers).size(), job.world_size)
-                                              : counted(workers.size(), "process", "processes");
-  const bool running = std::any_of(workers.begin(), workers.end(),
-                                   [](const Process* process) { return process->state == State::kRunning; });
-  return {program_of(first.trace),
-          fmt::format("{} on {}{}", size, counted(hosts.size(), "host"), running ? ", still running" : "")};
+  size_t traced = 0;
+  for (const World& world : job.worlds) traced += world.by_rank.size();
+  std::string size = job.rank_count() > 1 ? fmt::format("{} of {} ranks", traced, job.rank_count())
+                                          : counted(workers.size(), "process", "processes");
+  if (job.worlds.size() > 1) size += fmt::format(" in {} worlds", job.worlds.size());
+  constexpr std::string_view kEndings[] = {"still running", "succeeded",   "failed",
+                                           "hung",          "interrupted", "ending unknown"};
+  const bool is_alive = std::ranges::count(workers, State::kRunning, &Process::state) != 0;
+  return {
+      program_of(workers.empty() ? *job.processes.front() : *workers.front()),
+      fmt::format("{} on {}, {}{}", size, counted(hosts.size(), "host"), kEndings[static_cast<size_t>(report.ending)],
+                  is_alive && report.ending == Ending::kHung ? " and still running" : "")};
+}
+
+std::string problem_counts(const Verdict& verdict) {
+  return fmt::format("{}, {}", counted(verdict.count(Severity::kError), "error"),
+                     counted(verdict.count(Severity::kWarning), "warning"));
 }
 
 std::string totals(const Report& report) {
-  const size_t errors = report.count(Severity::kError), warnings = report.count(Severity::kWarning);
-  const auto ignored = std::count_if(report.findings.begin(), report.findings.end(),
-                                     [](const Finding& finding) { return finding.suppressed; });
+  const auto ignored = std::ranges::count(report.findings, true, &Finding::suppressed);
   const std::string aside = ignored != 0 ? fmt::format(" ({} ignored)", ignored) : "";
-  if (errors + warnings != 0)
-    return fmt::format("{}, {}{}", counted(errors, "error"), counted(warnings, "warning"), aside);
-  if (report.is_inconclusive())
-    return "inconclusive: nothing wrong in what could be read, but whole ranks are missing or unreadable" + aside;
+  if (report.has_problems()) return problem_counts(report) + aside;
+  if (report.is_inconclusive()) {
+    const Gap& gap = *std::ranges::find(report.gaps, true, &Gap::is_decisive);
+    return fmt::format("inconclusive: nothing wrong in what could be read, but see gap[{}]{}", gap.kind, aside);
+  }
   uint64_t launches = 0, collectives = 0;
   for (const auto& process : report.job->processes) {
-    launches += process->trace.launches;
+    launches += process->launch_count;
     collectives += process->collective_count;
   }
   return fmt::format("no problems found in {} and {}{}{}", counted(launches, "launch", "launches"),
@@ -62,9 +72,8 @@ std::string heading(const Report& report) {
 }
 
 std::string title(const Finding& finding, bool colour) {
-  const Ink ink = finding.severity == Severity::kError     ? Ink::kRed
-                  : finding.severity == Severity::kWarning ? Ink::kYellow
-                                                           : Ink::kCyan;
+  constexpr Ink kInks[] = {Ink::kRed, Ink::kYellow, Ink::kCyan};
+  const Ink ink = kInks[static_cast<size_t>(finding.severity)];
   return fmt::format("{}: {}\n",
                      painted(fmt::format("{}[{}]", severity_name(finding.severity), finding.rule), ink, colour),
                      painted(printable(finding.summary), Ink::kBold, colour && finding.severity != Severity::kNote));
@@ -74,9 +83,9 @@ std::string numbered_line(int number, std::string_view text, bool colour) {
   return fmt::format("{} {}\n", painted(fmt::format("{:>5} |", number), Ink::kBlue, colour), printable(text));
 }
 
-std::string source_excerpt(const Report& report, const Finding& finding, const Frame& frame, bool colour) {
+std::string source_excerpt(Locator& locator, const Finding& finding, const Frame& frame, bool colour) {
   std::string text = fmt::format("  {} {}\n", painted("-->", Ink::kBlue, colour), place_of(finding, frame));
-  if (const std::string line = report.locator.source_line(*finding.place.process, frame); !line.empty())
+  if (const std::string line = locator.source_line(*finding.place.process, frame); !line.empty())
     text += numbered_line(frame.line, line, colour);
   if (!finding.cell.empty()) text += "  while running this cell:\n";
   int number = 0;
@@ -85,9 +94,9 @@ std::string source_excerpt(const Report& report, const Finding& finding, const F
   return text;
 }
 
-std::string full_stack(const Report& report, const Finding& finding) {
+std::string full_stack(Locator& locator, const Finding& finding) {
   std::string text = "\n  stack, innermost first:\n";
-  for (const Frame& frame : report.locator.stack(*finding.place.process, finding.place.site, true)) {
+  for (const Frame& frame : locator.stack(*finding.place.process, finding.place.site, true)) {
     text += fmt::format("    {}\n",
                         printable(fmt::format("{}  {}", first_line(frame.function, 100),
                                               frame.file.empty() ? std::string(base_name(frame.library))
@@ -96,53 +105,70 @@ std::string full_stack(const Report& report, const Finding& finding) {
   return text;
 }
 
-std::string finding_text(const Report& report, const Finding& finding, bool colour) {
-  std::string text = title(finding, colour);
-  if (finding.location) text += source_excerpt(report, finding, *finding.location, colour);
+std::string finding_text(const Finding& finding, const TextStyle& style) {
+  std::string text = title(finding, style.colour);
+  if (finding.severity == Severity::kNote) {
+    constexpr size_t kMostLines = 8;
+    const size_t lines =
+        rule_named(finding.rule)->lists_evidence_of_notes ? std::min(finding.evidence.size(), kMostLines) : 0;
+    for (size_t i = 0; i < lines; ++i) text += fmt::format("  {}\n", printable(finding.evidence[i]));
+    return text;
+  }
+  if (finding.location) text += source_excerpt(*style.locator, finding, *finding.location, style.colour);
   for (const std::string& line : finding.evidence) text += fmt::format("  {}\n", printable(line));
   if (!finding.table.empty()) text += '\n' + table_text(finding.table, "  ");
-  if (report.options.full_stacks && finding.place.process != nullptr) text += full_stack(report, finding);
-  return text + fmt::format("\n  {} {}\n\n", painted("fix:", Ink::kGreen, colour), printable(finding.fix));
+  if (style.full_stacks && finding.place.process != nullptr) text += full_stack(*style.locator, finding);
+  return text + fmt::format("\n  {} {}\n\n", painted("fix:", Ink::kGreen, style.colour), printable(finding.fix));
 }
 
 }  // namespace
 
-std::string render_text(const Report& report, bool colour) {
-  std::string text = heading(report) + "\n\n";
+std::string findings_text(const Verdict& verdict, const TextStyle& style) {
+  std::string text;
   size_t shown = 0;
-  for (const Finding& finding : report.findings) {
-    if (finding.suppressed || ++shown > kMostFindings) continue;
-    text += finding.severity == Severity::kNote ? title(finding, colour) : finding_text(report, finding, colour);
-    // The one note whose details say which GPU is which.
-    for (size_t i = 0; finding.rule == "ordinal-remap" && i < std::min<size_t>(finding.evidence.size(), 8); ++i)
-      text += fmt::format("  {}\n", printable(finding.evidence[i]));
+  for (const Finding& finding : verdict.findings) {
+    if (!finding.suppressed && ++shown <= style.most_findings) text += finding_text(finding, style);
   }
-  if (shown > kMostFindings)
-    text += fmt::format("{} not shown; --format json has all\n", counted(shown - kMostFindings, "more finding"));
-  text += snapshots_text(report);
-  for (const Gap& gap : report.gaps)
+  if (shown <= style.most_findings) return text;
+  return text +
+         fmt::format("{} not shown; --format json has all\n", counted(shown - style.most_findings, "more finding"));
+}
+
+std::string closing_text(const Verdict& verdict, const std::string& totals, bool colour) {
+  std::string text;
+  for (const Gap& gap : verdict.gaps)
     text +=
         fmt::format("{}: {}\n", painted(fmt::format("gap[{}]", gap.kind), Ink::kBlue, colour), printable(gap.message));
-  text += totals(report);
-  const auto first = std::find_if(report.findings.begin(), report.findings.end(),
-                                  [](const Finding& finding) { return !finding.suppressed; });
-  return text + (report.has_problems() ? fmt::format("; `gputrace explain {}` says more\n", first->rule) : "\n");
+  const Finding* first = verdict.first_problem();
+  return text + totals + (first != nullptr ? fmt::format("; `gputrace explain {}` says more\n", first->rule) : "\n");
+}
+
+std::string brief_text(const Verdict& verdict, Locator* locator) {
+  const Finding* first = verdict.first_problem();
+  if (first == nullptr) {
+    const auto shown = std::ranges::max_element(verdict.gaps, {}, &Gap::is_decisive);
+    return shown != verdict.gaps.end() ? fmt::format("gap: {}\n", printable(shown->message)) : "";
+  }
+  std::string text = title(*first, false);
+  if (first->location) {
+    const std::string line = first_line(locator->source_line(*first->place.process, *first->location), 100);
+    text += fmt::format("at {}{}\n", place_of(*first, *first->location), line.empty() ? "" : ": " + printable(line));
+  } else if (!first->evidence.empty()) {
+    text += printable(first->evidence.front()) + '\n';
+  }
+  return text + fmt::format("fix: {}\n", printable(first->fix));
+}
+
+std::string render_text(const Report& report, bool colour) {
+  return heading(report) + "\n\n" +
+         findings_text(report, {colour, &report.locator, report.options.full_stacks, kMostFindings}) +
+         snapshots_text(report) + closing_text(report, totals(report), colour);
 }
 
 std::string render_brief(const Report& report) {
-  std::string text = heading(report) + '\n';
-  const auto first = std::find_if(report.findings.begin(), report.findings.end(),
-                                  [](const Finding& finding) { return !finding.suppressed; });
-  if (!report.has_problems())
-    return text + (report.gaps.empty() ? "" : fmt::format("gap: {}\n", printable(report.gaps.front().message))) +
-           totals(report) + '\n';
-  text += title(*first, false);
-  if (first->location) {
-    const std::string line = first_line(report.locator.source_line(*first->place.process, *first->location), 100);
-    text += fmt::format("at {}{}\n", place_of(*first, *first->location), line.empty() ? "" : ": " + printable(line));
-  }
-  return text + fmt::format("fix: {}\n{}{}\n", printable(first->fix), totals(report),
-                            report.gaps.empty() ? "" : ", " + counted(report.gaps.size(), "gap"));
+  const bool counts_gaps = report.has_problems() && !report.gaps.empty();
+  return fmt::format("{}\n{}{}{}\n", heading(report), brief_text(report, &report.locator), totals(report),
+                     counts_gaps ? ", " + counted(report.gaps.size(), "gap") : "");
 }
 
 }  // namespace gputrace

@@ -7,6 +7,8 @@
 namespace gputrace {
 namespace {
 
+using wire::Kind;
+
 // In the order in which they are shown.
 enum class Group { kRanges, kThread, kStream };
 
@@ -48,7 +50,7 @@ Activity activity_of(const Event& call) {
 
 std::string track_name(const Process& process, const TrackKey& key) {
   const auto [device, handle, thread] = key.stream;
-  const std::string thread_name = thread == process.identity().pid ? "main thread" : fmt::format("thread {}", thread);
+  const std::string thread_name = thread == process.pid ? "main thread" : fmt::format("thread {}", thread);
   if (key.group == Group::kRanges) return thread == 0 ? "NVTX start/end ranges" : thread_name + ": NVTX ranges";
   if (key.group == Group::kThread) return thread_name + ": host calls";
   const std::string stream = key.by_cupti_number                ? fmt::format("CUPTI stream {}", handle)
@@ -100,7 +102,7 @@ class Builder {
     for (const Failure& failure : trace_.failures) {
       Slice& slice = add({Group::kThread, {0, 0, failure.head.thread}}, Activity::kException, failure.head.ticks, 0);
       slice.thread = failure.head.thread;
-      slice.site = failure.head.site;
+      slice.site = site_of(failure.head.site);
       slice.failure = &failure;
     }
     add_ranges();
@@ -135,7 +137,7 @@ class Builder {
                        activity_of(call), call.begin, call.end);
     slice.open = !call.returned();
     slice.thread = call.thread;
-    slice.site = call.site;
+    slice.site = site_of(call.site);
     slice.call = &call;
   }
 
@@ -173,7 +175,7 @@ class Builder {
                                                   : TrackKey{Group::kStream, {run.device, run.handle, 0}, true, true};
       Slice& slice = add(key, Activity::kKernelRun, run.begin, run.end);
       slice.call = launches.of(run);
-      slice.site = slice.call != nullptr ? slice.call->site : wire::Site{};
+      slice.site = slice.call != nullptr ? site_of(slice.call->site) : Site{};
       slice.span = &run;
     }
   }
@@ -194,10 +196,10 @@ std::string_view activity_name(Activity activity) {
 
 std::vector<Track> tracks_of(const Process& process, const Trace& trace) { return Builder(process, trace).build(); }
 
-std::string slice_name(const Trace& trace, const Slice& slice) {
-  if (slice.failure != nullptr) return describe(*slice.failure);
-  if (slice.span == nullptr) return describe(trace, *slice.call);
-  const std::string_view name = trace.text(slice.span->name);
+std::string slice_name(const TraceView& view, const Slice& slice) {
+  if (slice.failure != nullptr) return describe(exception_of(view.trace, *slice.failure));
+  if (slice.span == nullptr) return describe(view.process, view.call_of(*slice.call));
+  const std::string_view name = view.trace.text(slice.span->name);
   if (slice.activity == Activity::kKernelRun) return short_kernel_name(name);
   return std::string(name.empty() ? "unnamed range" : name);
 }
@@ -205,11 +207,11 @@ std::string slice_name(const Trace& trace, const Slice& slice) {
 const Source& source_of(const Selection& selection, const Process& process) {
   const auto found = std::find_if(selection.sources.begin(), selection.sources.end(), [&](const Source& source) {
     const wire::Identity& identity = source.header.identity;
-    return identity.pid == process.identity().pid && identity.nonce == process.identity().nonce &&
-           field_text(identity.host) == process.host();
+    return identity.pid == process.pid && identity.nonce == process.provenance.token &&
+           field_text(identity.host) == process.host;
   });
   if (found == selection.sources.end())
-    throw InputError(fmt::format("{} was replaced while it was being read; try again", process.trace.path));
+    throw InputError(fmt::format("{} was replaced while it was being read; try again", process.provenance.path));
   return *found;
 }
 

@@ -1,7 +1,7 @@
 // One process's events as slices on tracks, for the HTML report and for export.
 #pragma once
 
-#include "analyzers/model/stream_order.hpp"
+#include "analyzers/sources/trace_view.hpp"
 #include "tools/report/selection.hpp"
 
 namespace gputrace {
@@ -18,7 +18,7 @@ struct Slice {
   Activity activity;
   bool open = false;  // It had not ended by end_ns, when the process was last known to live.
   int32_t thread = 0;
-  wire::Site site{};
+  Site site;
   const Event* call = nullptr;  // For a kernel's run, its launch, if that is still in the trace.
   const Span* span = nullptr;
   const Failure* failure = nullptr;
@@ -34,7 +34,7 @@ struct Track {
 std::vector<Track> tracks_of(const Process& process, const Trace& trace);
 
 // "scale", "all_reduce(sum) of 10 x float32", "cudaStreamSynchronize"
-std::string slice_name(const Trace& trace, const Slice& slice);
+std::string slice_name(const TraceView& view, const Slice& slice);
 
 // A Process keeps only its newest events; this finds where all of them are.
 const Source& source_of(const Selection& selection, const Process& process);

@@ -3,85 +3,119 @@
 #include <algorithm>
 #include <csignal>
 
-#include "tools/attach/target.hpp"
 #include "tools/report/terminal.hpp"
+#include "tools/watch/background.hpp"
 #include "tools/watch/live_job.hpp"
 
 namespace gputrace {
 namespace {
 
 using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
 
-// False if it was told to stop.
-bool sleep_for(const std::stop_token& stop, std::chrono::duration<double> time) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any().wait_for(lock, stop, std::chrono::ceil<std::chrono::milliseconds>(time),
-                                         [] { return false; });
-  return !stop.stop_requested();
+bool has_reached(int64_t duration_ns, double timeout_seconds) {
+  return static_cast<double>(duration_ns) / kSecond >= timeout_seconds;
 }
 
 }  // namespace
 
-HangWatcher::HangWatcher(Settings settings) : settings_(std::move(settings)) {
-  if (settings_.announces || settings_.timeout_seconds > 0)
+HangWatcher::HangWatcher(Settings settings, ChildRecord& record, SightingKeeper& sightings)
+    : settings_(std::move(settings)), record_(record), sightings_(sightings) {
+  if (settings_.announces || has_timeout())
     thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
 
-bool HangWatcher::finish() {
+void HangWatcher::finish() {
   thread_.request_stop();
   if (thread_.joinable()) thread_.join();
   // A launcher's own traceback has pushed the report off the screen by now.
   fputs(cause_.c_str(), stderr);
-  return ended_job_;
 }
 
 void HangWatcher::watch(const std::stop_token& stop) {
-  // A closed stderr must not end gputrace, and with it the passing on of signals.
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
   ReadingPace pace(2s);
   Announcer announcer;
-  while (sleep_for(stop, pace.pause())) {
+  for (auto slept = Clock::now(); sleep_for(stop, pace.pause()); slept = Clock::now()) {
+    // Suspended along with the job, by Ctrl-Z or a scheduler. Its open waits look old until it has run again.
+    if (Clock::now() - slept > pace.pause() + 10s) continue;
     const std::unique_ptr<Report> report = pace.read(settings_.choice);
-    const int64_t hang_ns = report ? hang_duration_ns(*report) : 0;
+    if (!report) continue;
     // A job that fails without hanging gets its report when it ends.
-    if (report && settings_.announces && (hang_ns >= kSecond || !report->has_problems()))
+    if (settings_.announces && (hang_duration_ns(*report) >= kSecond || !report->has_problems()))
       fputs(announcer.news(*report).c_str(), stderr);
-    if (settings_.timeout_seconds <= 0 || static_cast<double>(hang_ns) / kSecond < settings_.timeout_seconds) continue;
-    if (settings_.announces) {
-      fputs(fmt::format("\n{}", render_text(*report, wants_colour(STDERR_FILENO))).c_str(), stderr);
-      cause_ = cause_of_hang(*report);
+    const std::optional<Timeout> timeout = has_timeout() ? due_timeout(*report) : std::nullopt;
+    if (!timeout || stop.stop_requested()) continue;
+    // First the record, and then the report that reads it: a wait that was ended for its length is an error.
+    sightings_.flush();
+    record_.note(timeout->action, SIGTERM);
+    record_.save();
+    if (settings_.should_report()) {
+      const std::unique_ptr<Report> last = pace.read(settings_.choice);
+      print_report(last ? *last : *report);
     }
-    fputs(fmt::format("gputrace: ending the job, which has waited {} (--hang-timeout)\n", duration(hang_ns)).c_str(),
-          stderr);
+    fputs(fmt::format("gputrace: ending the job, {}\n", timeout->reason).c_str(), stderr);
     return end_job(stop);
   }
 }
 
+std::optional<HangWatcher::Timeout> HangWatcher::due_timeout(const Report& report) const {
+  if (const double limit = settings_.hang_timeout_seconds; limit > 0) {
+    if (const int64_t hang_ns = hang_duration_ns(report); has_reached(hang_ns, limit))
+      return Timeout{wire::ChildAction::kEndedForHang,
+                     fmt::format("which has waited {} (--hang-timeout)", duration(hang_ns))};
+  }
+  if (const double limit = settings_.stall_timeout_seconds; limit > 0) {
+    if (const int64_t stall_ns = stall_duration_ns(report); has_reached(stall_ns, limit))
+      return Timeout{wire::ChildAction::kEndedForStall,
+                     fmt::format("which has made no progress for {} (--stall-timeout)", duration(stall_ns))};
+  }
+  return timeout_elsewhere(report.selection);
+}
+
+// Once another `gputrace run` has ended the ranks that waited, the rank that they waited for shows no hang any more.
+std::optional<HangWatcher::Timeout> HangWatcher::timeout_elsewhere(const Selection& selection) const {
+  for (const Source& source : selection.all_sources) {
+    if ((source.header.flags & wire::kUsedGpu) != 0 || source.header.clock.last_seen_ns < started_ns_) continue;
+    try {
+      const Trace trace = source.read();
+      for (const wire::ChildEvent& event : trace.all<wire::ChildEvent>()) {
+        const bool for_hang = event.action == wire::ChildAction::kEndedForHang;
+        if (!for_hang && event.action != wire::ChildAction::kEndedForStall) continue;
+        return Timeout{event.action, fmt::format("whose part on {} has timed out ({})",
+                                                 printable(field_text(trace.header.identity.host)),
+                                                 for_hang ? "--hang-timeout" : "--stall-timeout")};
+      }
+    } catch (const InputError&) {
+      // It is read again in a moment.
+      continue;
+    }
+  }
+  return std::nullopt;
+}
+
+void HangWatcher::print_report(const Report& report) {
+  fputs(fmt::format("\n{}", render_text(report, wants_colour(STDERR_FILENO))).c_str(), stderr);
+  if (!report.findings.empty()) cause_ = cause_of_hang(report);
+}
+
 // The launcher gets the chance to end its workers. Those that outlive it, or the grace period, are killed.
 void HangWatcher::end_job(const std::stop_token& stop) {
-  std::vector<int> pids = descendants_of(settings_.child);
-  pids.push_back(settings_.child);
-  std::map<int, uint64_t> starts;
-  for (const int pid : pids) {
-    if (const auto status = process_status(pid)) starts[pid] = status->start;
-  }
-  const auto signal_all = [&](int signal) {
-    std::erase_if(starts, [](const auto& entry) {
-      const auto status = process_status(entry.first);
-      return !status || status->start != entry.second || status->state == 'Z';
-    });
-    for (const auto& [pid, start] : starts) kill(pid, signal);
-  };
+  std::vector<ProcessId> family = ProcessTree().family_of(settings_.child);
   ended_job_ = true;
-  const auto deadline = std::chrono::steady_clock::now() + 10s;
-  kill(getpid(), SIGTERM);
-  if (!sleep_for(stop, 10s)) signal_all(SIGTERM);
-  for (; !starts.empty() && std::chrono::steady_clock::now() < deadline; signal_all(0))
+  const auto deadline = Clock::now() + kGrace;
+  sightings_.expect_shutdown();
+  record_.note(wire::ChildAction::kSignalSent, SIGTERM);
+  settings_.child.signal(SIGTERM);
+  const bool child_has_ended = !sleep_for(stop, kGrace);
+  if (child_has_ended) {
+    for (const ProcessId& process : family) process.signal(SIGTERM);
+  }
+  while (std::ranges::any_of(family, &ProcessId::is_alive) && Clock::now() < deadline)
     std::this_thread::sleep_for(50ms);
-  signal_all(SIGKILL);
+  // A launcher may have answered by starting its workers again.
+  const std::vector<ProcessId> present = ProcessTree().family_of(settings_.child);
+  family.insert(family.end(), present.begin(), present.end());
+  for (const ProcessId& process : family) process.signal(SIGKILL);
 }
 
 }  // namespace gputrace

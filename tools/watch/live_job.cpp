@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ctime>
 
-#include "analyzers/describe/ranks.hpp"
+#include "analyzers/blame/outcome.hpp"
 #include "tools/report/terminal.hpp"
 #include "tools/watch/present_line.hpp"
 
@@ -11,9 +11,7 @@ namespace gputrace {
 namespace {
 
 bool is_about_waiting(const Finding& finding) {
-  constexpr std::string_view kRules[] = {"collective-mismatch", "p2p-mismatch", "dead-rank",
-                                         "missing-rank",        "deadlock",     "stalled-collective"};
-  return finding.severity != Severity::kNote && std::count(std::begin(kRules), std::end(kRules), finding.rule) != 0;
+  return finding.severity != Severity::kNote && rule_named(finding.rule)->means_hang;
 }
 
 std::string announcement(const Finding& finding, std::string_view label) {
@@ -22,9 +20,17 @@ std::string announcement(const Finding& finding, std::string_view label) {
   return printable(fmt::format("gputrace: {}[{}]: {}{}", label, finding.rule, finding.summary, place)) + '\n';
 }
 
+int64_t longest_wait_ns(const Report& report) {
+  int64_t longest = 0;
+  for (const auto& process : report.job->processes) {
+    if (!process->ended()) longest = std::max(longest, report.waits->any_wait_ns(*process));
+  }
+  return longest;
+}
+
 std::string gpus_of(const Process& process) {
   std::vector<std::string> names;
-  for (const wire::Device& device : process.devices) {
+  for (const Device& device : process.devices) {
     if (process.used(device.ordinal)) names.push_back(gpu_name(process, device.ordinal));
   }
   return names.empty() ? "-" : join(names, ", ", 2);
@@ -39,43 +45,34 @@ std::string last_collective(const Process& process) {
   return last != nullptr ? fmt::format("{}: {}", last->sequence, describe(*last)) : "-";
 }
 
-std::string activity(const Job& job, const Process& process) {
+std::string activity(const Report& report, const Process& process) {
   if (process.ended()) return ending_of(process);
-  if (const int64_t waited = current_wait_ns(job, process); waited >= kSecond) return "waiting " + duration(waited);
-  const int64_t quiet = time_waited(job, process, process.last_seen_ns);
+  if (const int64_t waited = report.waits->any_wait_ns(process); waited >= kSecond)
+    return "waiting " + duration(waited);
+  const int64_t quiet = lived_since(*report.job, process, process.last_seen_ns);
   return quiet >= kSecond ? "no call for " + duration(quiet) : "running";
 }
 
 // A busy rank is at its latest call. A quiet one may have gone anywhere since.
 std::optional<Frame> current_line(const Report& report, const Process& process) {
-  const Event* last = last_call(process);
+  const Call* last = process.last_call();
   if (last == nullptr) return std::nullopt;
-  const bool is_quiet = time_waited(*report.job, process, process.trace.time_ns(last->begin)) >= kSecond;
+  const bool is_quiet = lived_since(*report.job, process, last->begin_ns) >= kSecond;
   if (auto present = is_quiet ? present_line(process, last->thread, report.locator) : std::nullopt) return present;
   return report.locator.location(process, last->site);
 }
 
 }  // namespace
 
-int64_t current_wait_ns(const Job& job, const Process& process) {
+int64_t hang_duration_ns(const Report& report) {
   int64_t longest = 0;
-  if (process.ended()) return longest;
-  for (const Unfinished& unfinished : process.unfinished) {
-    if (unfinished.awaited) longest = std::max(longest, time_waited(job, process, unfinished.operation.called_ns));
-  }
-  for (const Member& member : process.members) {
-    if (member.stuck_creating)
-      longest = std::max(longest, time_waited(job, process, process.trace.time_ns(member.record.ticks)));
+  for (const auto& process : report.job->processes) {
+    if (!process->ended()) longest = std::max(longest, report.waits->nccl_wait_ns(*process));
   }
   return longest;
 }
 
-int64_t hang_duration_ns(const Report& report) {
-  int64_t longest = 0;
-  if (std::none_of(report.findings.begin(), report.findings.end(), is_about_waiting)) return longest;
-  for (const auto& process : report.job->processes) longest = std::max(longest, current_wait_ns(*report.job, *process));
-  return longest;
-}
+int64_t stall_duration_ns(const Report& report) { return standstill_ns(*report.job); }
 
 std::string cause_of_hang(const Report& report) {
   constexpr size_t kMostCulprits = 4;
@@ -83,7 +80,7 @@ std::string cause_of_hang(const Report& report) {
   std::string text = announcement(cause, "hung");
   for (const Culprit& culprit : std::span(cause.culprits).first(std::min(cause.culprits.size(), kMostCulprits))) {
     const Process& process = *culprit.process;
-    const Event* last = last_call(process);
+    const Call* last = process.last_call();
     if (const auto frame = present_line(process, last != nullptr ? last->thread : 0, report.locator))
       text += printable(fmt::format("gputrace: {} was then at {}", name_of(process), short_location(process, *frame))) +
               '\n';
@@ -95,7 +92,7 @@ std::unique_ptr<Report> ReadingPace::read(const Choice& choice) {
   const std::clock_t start = std::clock();
   std::unique_ptr<Report> report;
   try {
-    report = std::make_unique<Report>(ReportOptions{.choice = choice});
+    report = std::make_unique<Report>(ReportOptions{.choice = choice, .explains_restart = false});
   } catch (const std::exception& error) {
     problem = error.what();
   }
@@ -105,38 +102,45 @@ std::unique_ptr<Report> ReadingPace::read(const Choice& choice) {
 
 std::string Announcer::news(const Report& report) {
   std::string text;
-  std::set<std::string> waits;
-  bool stuck = false;
+  std::set<std::string> announced;
+  std::map<std::string, int64_t> open_ns;
   for (const Finding& finding : report.findings) {
     std::string key = finding.fingerprint;
-    for (const Culprit& culprit : finding.culprits) key += ' ' + culprit.process->id;
-    stuck |= is_about_waiting(finding);
+    for (const Culprit& culprit : finding.culprits) key += ' ' + culprit.process->id();
     if (finding.severity == Severity::kError) {
       if (errors_.insert(key).second) text += announcement(finding, "error");
-    } else if (is_about_waiting(finding) && waits.insert(key).second && !waits_.contains(key)) {
-      text += announcement(finding, "waiting");
+    } else if (is_about_waiting(finding)) {
+      open_ns[key] = longest_wait_ns(report);
+      if (open_ns[key] < 2 * longest_ended_ns_[key] && !announced_waits_.contains(key)) continue;
+      if (announced.insert(key).second && !announced_waits_.contains(key)) text += announcement(finding, "waiting");
     }
   }
-  if (!waits_.empty() && !stuck) text += "gputrace: the wait has ended\n";
-  waits_ = std::move(waits);
+  if (std::ranges::none_of(report.findings, is_about_waiting)) {
+    if (!announced_waits_.empty()) text += "gputrace: the wait has ended\n";
+    for (const auto& [key, waited_ns] : open_waits_ns_)
+      longest_ended_ns_[key] = std::max(longest_ended_ns_[key], waited_ns);
+  }
+  announced_waits_ = std::move(announced);
+  open_waits_ns_ = std::move(open_ns);
   return text;
 }
 
-std::string RankTable::render(const Report& report) {
-  std::vector<std::vector<std::string>> rows{{"rank", "GPU", "launches/s", "last collective", "line", "state"}};
+Rows RankTable::rows(const Report& report) {
+  Rows rows{{"rank", "GPU", "launches/s", "last collective", "line", "state"}};
   for (const auto& process : report.job->processes) {
     if (process->is_launcher) continue;
-    const Trace& trace = process->trace;
-    const auto [then_ns, launches] = std::exchange(launches_at_[process->id], {trace.read_ns, trace.launches});
-    const bool has_rate = then_ns != 0 && trace.read_ns > then_ns && trace.launches >= launches;
-    const double seconds = static_cast<double>(trace.read_ns - then_ns) / kSecond;
+    const int64_t read_ns = process->provenance.read_ns;
+    const auto [then_ns, launches] = std::exchange(launches_at_[process->id()], {read_ns, process->launch_count});
+    const bool has_rate = then_ns != 0 && read_ns > then_ns && process->launch_count >= launches;
+    const double seconds = static_cast<double>(read_ns - then_ns) / kSecond;
     const auto frame = current_line(report, *process);
-    rows.push_back({process->rank ? fmt::format("{}", *process->rank) : name_of(*process), gpus_of(*process),
-                    has_rate ? fmt::format("{:.0f}", static_cast<double>(trace.launches - launches) / seconds) : "-",
-                    last_collective(*process), frame ? short_location(*process, *frame) : "-",
-                    activity(*report.job, *process)});
+    rows.push_back(
+        {process->rank && !process->among_worlds ? fmt::format("{}", *process->rank) : name_of(*process),
+         gpus_of(*process),
+         has_rate ? fmt::format("{:.0f}", static_cast<double>(process->launch_count - launches) / seconds) : "-",
+         last_collective(*process), frame ? short_location(*process, *frame) : "-", activity(report, *process)});
   }
-  return table_text(rows, "");
+  return rows;
 }
 
 }  // namespace gputrace

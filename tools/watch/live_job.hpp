@@ -2,14 +2,15 @@
 #pragma once
 
 #include "tools/report/report.hpp"
+#include "tools/watch/screen.hpp"
 
 namespace gputrace {
 
-// How long a running process has been waiting on NCCL; zero if it is not.
-int64_t current_wait_ns(const Job& job, const Process& process);
-
-// The longest wait of a running process, if a finding says why the job is stuck; otherwise zero.
+// The longest that a thread of a live process has waited in NCCL, whether or not it is known for whom.
 int64_t hang_duration_ns(const Report& report);
+
+// For how long a job that has begun its GPU work has made no progress of any kind.
+int64_t stall_duration_ns(const Report& report);
 
 // The first finding in one line, and where its culprits are now. For a job that is about to be ended.
 std::string cause_of_hang(const Report& report);
@@ -31,18 +32,21 @@ class ReadingPace {
 
 class Announcer {
  public:
-  // A line for each error that is new, and for each long wait that began or ended.
+  // A line for each error that is new, and for each long wait that began or ended. A wait that has ended before, as one
+  // for a checkpoint does, is news again only once it has lasted twice as long as it ever did.
   std::string news(const Report& report);
 
  private:
   std::set<std::string> errors_;
-  std::set<std::string> waits_;
+  std::set<std::string> announced_waits_;
+  std::map<std::string, int64_t> open_waits_ns_;
+  std::map<std::string, int64_t> longest_ended_ns_;
 };
 
 class RankTable {
  public:
   // Rates are since the call before.
-  std::string render(const Report& report);
+  Rows rows(const Report& report);
 
  private:
   std::map<std::string, std::pair<int64_t, uint64_t>> launches_at_;

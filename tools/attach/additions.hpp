@@ -1,0 +1,42 @@
+// Definitions to be appended to a trace. Equal ones are stored once.
+#pragma once
+
+#include <map>
+
+#include "tracer/reader/trace.hpp"
+#include "tracer/values/frame.hpp"
+
+namespace gputrace {
+
+class Additions {
+ public:
+  explicit Additions(const Trace& trace) : start_(wire::align8(trace.definitions.size())) {}
+
+  template <class Record>
+  wire::Id define(const Record& record, std::string_view tail = {}) {
+    const wire::Definition head = wire::definition_of<Record>(tail.size());
+    std::string whole(reinterpret_cast<const char*>(&head), sizeof head);
+    whole.append(reinterpret_cast<const char*>(&record), wire::kStructSize<Record>)
+        .append(tail)
+        .resize(wire::align8(head.size));
+    const auto [known, is_new] = ids_.try_emplace(whole, (start_ + bytes.size()) / 8);
+    if (is_new) bytes += whole;
+    return known->second;
+  }
+  wire::Id text(std::string_view content) { return content.empty() ? 0 : define(wire::Text{}, content); }
+  // Innermost first.
+  wire::Id python_stack(const std::vector<Frame>& frames) {
+    wire::Id caller = 0;
+    for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame)
+      caller = define(wire::PythonFrame{{}, caller, text(frame->file), text(frame->function), frame->line});
+    return caller;
+  }
+
+  std::string bytes;
+
+ private:
+  size_t start_;
+  std::map<std::string, wire::Id> ids_;
+};
+
+}  // namespace gputrace

@@ -1,0 +1,25 @@
+// What `gputrace run` says once its job has ended, and which of a job's many wrappers says it.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "analyzers/describe/cpu_builds.hpp"
+#include "tracer/writer/run_identity.hpp"
+
+namespace gputrace {
+
+// The folder above the first placeholder in GPUTRACE_OUTPUT, which holds all processes' traces.
+std::filesystem::path trace_folder();
+
+// Whether each rank has a `gputrace run` of its own.
+bool is_one_of_many(const wire::Identity& self);
+
+// Of those that give the same `subject`.
+bool is_first_to_report(const std::filesystem::path& folder, const std::string& subject);
+
+// With one `gputrace run` for each rank, the first whose command fails reports; if none does, rank 0's.
+void report_if_wrong(const std::string& run, bool failed, const std::optional<CpuOnlyBuild>& cpu_only);
+
+}  // namespace gputrace
