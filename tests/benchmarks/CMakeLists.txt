@@ -29,6 +29,16 @@ target_link_libraries(call_loops PRIVATE null_runtime null_nccl trace_writer ben
 add_executable(native_caller native_caller.cpp)
 target_link_libraries(native_caller PRIVATE call_loops)
 
+# libgcc comes first, because some builds of libunwind define its functions too.
+find_library(local_unwind_LIBRARY unwind REQUIRED)
+add_executable(unwinders unwinders.cpp)
+target_link_libraries(unwinders PRIVATE gcc_s ${local_unwind_LIBRARY} libraries::unwind ${CMAKE_DL_LIBS})
+foreach(bytes 1000 1000000)
+  add_library(frame_of_${bytes} MODULE unwinders_plugin.c)
+  target_compile_definitions(frame_of_${bytes} PRIVATE FRAME_BYTES=${bytes})
+  target_compile_options(frame_of_${bytes} PRIVATE -fno-stack-clash-protection -fomit-frame-pointer)
+endforeach()
+
 # ./dev bench installs LTTng; other builds do without.
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(lttng QUIET IMPORTED_TARGET lttng-ust)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import check_speed
 import overhead
 import processes
 import scale
-from harness import InvalidRun
+import unwinding
+from harness import HERE, InvalidRun
 
 SUITES = {
     "scale": scale.scale,
@@ -22,11 +24,20 @@ SUITES = {
     "startup": processes.without_cuda,
     "torch": processes.pytorch,
     "check": check_speed.against_cuobjdump,
+    "unwind": unwinding.against_libgcc,
 }
 
 
+def accuracy(arguments: list[str]) -> int:
+    return subprocess.call([sys.executable, HERE.parent / "accuracy/measure.py", *arguments])
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    # It has options of its own, and fails on a missed target, so it is no suite.
+    if sys.argv[1:2] == ["accuracy"]:
+        return accuracy(sys.argv[2:])
+    epilog = "./dev bench accuracy measures how often the diagnosis is right; see docs/accuracy.md."
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__, epilog=epilog)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="more give steadier medians (default: 5)")
     options = parser.parse_args()

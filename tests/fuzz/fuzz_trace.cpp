@@ -6,8 +6,8 @@
 #include "tests/fuzz/require.hpp"
 #include "tools/commands/commands.hpp"
 #include "tools/commands/export.hpp"
-#include "tracer/format/copy.hpp"
-#include "tracer/reader/copied_trace.hpp"
+#include "tracer/copy/copied_trace.hpp"
+#include "tracer/copy/format.hpp"
 #include "tracer/reader/pack.hpp"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);

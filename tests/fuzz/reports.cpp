@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "tests/fuzz/require.hpp"
 #include "tools/html/html.hpp"
@@ -32,9 +33,15 @@ bool is_too_large(const Trace& trace) {
 }
 
 void check_reports(Selection selection) {
+  std::set<uint64_t> damaged;
+  std::mutex mutex;
   for (Source& source : selection.sources) {
-    source.make = [whole = source] {
+    source.make = [&, whole = source] {
       Trace trace = whole.read();
+      if (trace.damaged || trace.missing_bytes != 0) {
+        const std::lock_guard lock(mutex);
+        damaged.insert(trace.header.identity.nonce);
+      }
       if (is_too_large(trace)) throw InputError("too slow to fuzz");
       return trace;
     };
@@ -49,9 +56,8 @@ void check_reports(Selection selection) {
     check_text(json);
     require(Json::accept(json), "the JSON report is valid");
     if (with_page) require(!contains(render_html(report), {"\0", 1}), "the page is text");
-    const bool lost = std::any_of(report.job->processes.begin(), report.job->processes.end(), [](const auto& process) {
-      return process->trace.damaged || process->trace.missing_bytes != 0;
-    });
+    const bool lost = std::any_of(report.job->processes.begin(), report.job->processes.end(),
+                                  [&](const auto& process) { return damaged.contains(process->provenance.token); });
     require(!lost || !report.gaps.empty(), "damage is reported as a gap");
   } catch (const InputError&) {
     return;

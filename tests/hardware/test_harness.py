@@ -154,7 +154,7 @@ def test_timeout_ends_the_whole_check(bundle: Path, tmp_path: Path) -> None:
         time.sleep(0.05)
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_pytorch_checks_on_the_simulator(bundle: Path, tmp_path: Path) -> None:
     holding, undecidable = {"torch-layouts", "torch-device-assert", "nccl-torch"}, {"torch-graph", "torch-profiler"}
     run = run_suite(bundle, tmp_path, *simulated("", *holding, *undecidable), f"--python={CACHE}/torch13/bin/python")

@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <thread>
 
-#include "analyzers/model/process.hpp"
-#include "shim/core/containers.hpp"
-#include "shim/core/lock.hpp"
+#include "analyzers/sources/trace.hpp"
+#include "shim/base/containers.hpp"
+#include "shim/base/lock.hpp"
 #include "tests/unit/written_trace.hpp"
 #include "tools/report/selection.hpp"
 #include "tracer/reader/pack.hpp"
@@ -87,7 +87,7 @@ class SharedTrace : public Written {
   void write_events(int32_t thread, uint64_t count) {
     Cursor cursor{};
     for (uint64_t number = 1; number <= count; ++number) write_event(cursor, thread, number);
-    cursor.release();
+    writer_.release(cursor, wire::kCallRing);
   }
 };
 
@@ -129,9 +129,9 @@ TEST_F(SharedTrace, ThePoolReadsEachSourceOnceAndReportsInOrder) {
   for (const int index : {5, 40, 41}) sources[index].path = folder_ / ("absent" + std::to_string(index));
   std::vector<size_t> calls(sources.size());
   const std::vector<std::string> problems = read_each(sources, [&](size_t index, Trace trace) {
-    Process process(std::move(trace), 50, 50);
-    pack_entry(process.trace);
-    calls[index] += process.trace.calls.size();
+    trace.keep_latest(50, 50);
+    pack_entry(trace);
+    calls[index] += import_trace(std::move(trace), {50, 50, 50})->calls.size();
   });
   EXPECT_EQ(std::count(calls.begin(), calls.end(), 50), 61);
   ASSERT_EQ(problems.size(), 3U);

@@ -1,14 +1,17 @@
 """Runs programs under the real shim on the simulated host, and reads the reports."""
 
-import contextlib
 import json
 import os
-import signal
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+
+import containment
+from process_tree import descendants as descendants
+from process_tree import end_descendants
+from process_tree import is_gone as is_gone
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "tests/programs"
@@ -25,21 +28,6 @@ PATIENCE = 240
 def marked_line(path, mark):
     (number,) = [n for n, line in enumerate(Path(path).read_text().splitlines(), 1) if line.endswith(mark)]
     return number
-
-
-def descendants(pid):
-    children = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            children += map(int, listing.read_text().split())
-    return [found for child in children for found in [child, *descendants(child)]]
-
-
-def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
-    except OSError:
-        return True
 
 
 class Report(dict):
@@ -81,7 +69,11 @@ class Host:
     def __init__(self, folder):
         self.folder = folder
         self.started = []
+        self.store = None  # A JobStore, if the run keeps its jobs.
+        self.services = set()  # The pids of servers that the jobs use, which kill_all spares.
         stray = ("GPUTRACE_", "CUDA_VISIBLE", "CUDA_DEVICE", "NCCL_", "SLURM_", "LD_PRELOAD")
+        # Frameworks are installed without bytecode, and their first import must be able to keep it.
+        stray += ("PYTHONDONTWRITEBYTECODE",)
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith(stray)}
         self.environment |= {
             "PROGRAMS": str(PROGRAMS),
@@ -112,7 +104,7 @@ class Host:
         return process
 
     def finish(self, process):
-        process.wait(PATIENCE)
+        self.wait_until(lambda: process.poll() is not None, pause=0.01)
         out, err = (Path(f"{process.log}.{stream}").read_text(errors="replace") for stream in ("out", "err"))
         print(err[-3000:], file=sys.stderr)
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
@@ -144,6 +136,8 @@ class Host:
     def report(self, *arguments):
         result = self.tool("report", "--format", "json", *arguments)
         assert result.returncode in (0, 1, 3), result.stderr
+        if self.store:
+            self.store.keep_traces(arguments)
         return Report(json.loads(result.stdout))
 
     def events(self, *arguments):
@@ -159,6 +153,7 @@ class Host:
         while not (result := condition()):
             assert time.monotonic() < deadline, "gave up waiting"
             time.sleep(pause)
+            containment.reap_orphans()
         return result
 
     def report_when(self, condition):
@@ -172,17 +167,17 @@ class Host:
             assert met or live, self.finish(self.started[-1]).stderr + result.stdout
             return report if met else None
 
-        return self.wait_until(attempt, pause=0.4)
+        report = self.wait_until(attempt, pause=0.4)
+        if self.store:
+            self.store.keep_traces()
+        return report
 
     def report_of_hang(self):
         return self.report_when(lambda report: report.problems)
 
     def kill_all(self):
+        """Kills the test's jobs, with their orphans, as if at one instant."""
+        end_descendants(spared=self.services | containment.shared)
         for process in self.started:
-            pids = [process.pid, *descendants(process.pid)] if process.poll() is None else []
-            for number in (signal.SIGSTOP, signal.SIGKILL):
-                for pid in pids:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, number)
-            process.wait()
-            self.wait_until(lambda pids=pids: all(map(is_gone, pids)))
+            process.wait(PATIENCE)
+        containment.reap_orphans()

@@ -38,6 +38,7 @@ class Network:
 
     def mount(self):
         server = subprocess.Popen([PROGRAMS / "slow_fs", self.store, self.control, self.folder])
+        self.host.services.add(server.pid)
         self.host.wait_until(lambda: server.poll() is not None or os.path.ismount(self.folder))
         if server.poll() is None:
             return server
@@ -121,7 +122,6 @@ class Network:
     def close(self):
         self.resume()
         self.host.kill_all()
-        self.kill_copiers()
         if self.server is not None:
             self.server.terminate()
             self.server.wait(PATIENCE)

@@ -30,7 +30,10 @@ def attach(host, *arguments):
 
 
 def attach_when(host, pid, condition):
-    return host.wait_until(lambda: report if condition(report := attach(host, pid)) else None, pause=0.5)
+    report = host.wait_until(lambda: report if condition(report := attach(host, pid)) else None, pause=0.5)
+    if host.store:
+        host.store.keep_snapshot(pid)
+    return report
 
 
 def await_ready(host, count=1):
@@ -46,7 +49,7 @@ def is_held(pid):
     return any("TracerPid:\t0\n" not in status or "State:\tt" in status.lower() for status in statuses)
 
 
-@pytest.mark.parametrize("minor", [None, *(pytest.param(minor, marks=pytest.mark.large) for minor in MINORS)])
+@pytest.mark.parametrize("minor", [None, *(pytest.param(minor, marks=pytest.mark.matrix) for minor in MINORS)])
 def test_stacks_of_every_python_thread(host, minor):
     script = host.script(
         """
@@ -102,7 +105,7 @@ def test_a_stuck_rank_is_named_with_its_present_line(host, preload):
     assert "time.sleep(1000)" in text.stdout
 
 
-@pytest.mark.parametrize("minor", [None, *(pytest.param(minor, marks=pytest.mark.large) for minor in (9, 14))])
+@pytest.mark.parametrize("minor", [None, *(pytest.param(minor, marks=pytest.mark.matrix) for minor in (9, 14))])
 def test_ranks_that_always_wait_on_one_line_but_advance_are_healthy(host, minor):
     script = host.script(
         """
@@ -143,6 +146,7 @@ def test_snapshots_of_two_nodes_merge(host):
     finding = host.wait_until(merged).first("missing-rank", culprits=[1], severity="warning")
     assert finding["location"]["source"].endswith("at: stuck")
     assert attach(host, ranks[1].pid)["verdict"] == "inconclusive"
+    assert {pack.stat().st_mode & 0o777 for pack in host.folder.glob("snapshots/*")} == {0o600}
 
 
 def test_held_gpus(host):
@@ -188,7 +192,8 @@ def test_calls_and_signals_are_undisturbed_even_if_gputrace_is_killed(host):
         tool = subprocess.Popen([GPUTRACE, "attach", str(process.pid)], stdout=subprocess.DEVNULL)
         time.sleep(cycle * 0.002)
         tool.kill(), tool.wait()
-        assert not is_held(process.pid)
+        # Its child first lets go of the one thread that it may be holding.
+        host.wait_until(lambda: not is_held(process.pid), pause=0.001)
     assert attach(host, process.pid)["processes"][0]["snapshot"]["longest_pause_us"] > 0
     (host.folder / "stop").touch()
     result = host.finish(process)
@@ -277,7 +282,7 @@ def test_a_job_in_other_pid_and_mount_namespaces(host, preload):
 
 
 @pytest.mark.large
-@EITHER_WAY
+@pytest.mark.parametrize("preload", [None, pytest.param(SHIM, marks=pytest.mark.matrix)], ids=["untraced", "traced"])
 def test_stuck_under_torchrun(host, preload):
     script = SOURCES / "torch/ranks.py"
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
@@ -287,7 +292,7 @@ def test_stuck_under_torchrun(host, preload):
     report.first("missing-rank", culprits=[1], line=line, severity="warning")
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_many_attaches_leave_a_busy_job_as_it_was(host):
     script = host.script(
         """

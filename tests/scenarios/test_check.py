@@ -6,8 +6,10 @@ import json
 import os
 import random
 import re
+import shutil
 import struct
 import subprocess
+import uuid
 import zipfile
 
 import pytest
@@ -115,6 +117,46 @@ def test_drivers(host):
         report.first("driver-too-old", "built for CUDA 13", "580 or later")
 
 
+@pytest.mark.parametrize(
+    ("typed", "release", "cuda"),
+    [
+        ("12080", None, "12.8"),
+        ("The NVIDIA driver on your system is too old (found version 11040).", None, "11.4"),
+        ("CUDA Version: 12.2", None, "12.2"),
+        ("Driver Version: 535.104.05", "535.104.05", "12.2"),
+        ("| NVIDIA-SMI 535.104.05   Driver Version: 535.104.05   CUDA Version: 12.4     |", "535.104.05", "12.4"),
+        ("driver_version\r\n550.54.15\r\n550.54.15\r\n", "550.54.15", "12.4"),
+        ("NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5 22:23:56 2024", "550.54.15", "12.4"),
+        ("nvidia-driver-570-server", "570", "12.8"),
+        ("550.54.15 (CUDA 12.4)", "550.54.15", "12.4"),
+    ],
+)
+def test_drivers_as_tools_print_them(host, typed, release, cuda):
+    report = check(host, PROGRAMS / "libextension.so", "--gpu", "A100", "--driver", typed)
+    assert report["driver"] == {"release": release, "cuda_version": cuda}
+
+
+def test_a_driver_that_is_older_than_the_card_is_the_only_thing_to_change(host):
+    command = [PROGRAMS / "libextension_ptx.so", "--driver", "550", "--gpu"]
+    assert "or install a build for CUDA 12.4" in check(host, *command, "A100")["findings"][0]["fix"]
+    for gpus in ("RTX 5090", "A100,RTX 5090"):
+        fixes = [finding["fix"] for finding in check(host, *command, gpus)["findings"]]
+        assert len(fixes) == 2 and all(fix.startswith("update the driver to 580 or later") for fix in fixes)
+        assert "build" not in " ".join(fixes)
+    row = host.tool("check", *command, "P100,RTX 5090").stdout.splitlines()[3]
+    assert re.split(r"  +", row)[-2:] == ["none", "driver too old"]
+
+
+@pytest.mark.parametrize("name", ["libtorch_cuda.so", "libcublas.so.13", "libmine.so"])
+def test_check_and_the_report_give_the_same_remedy(host, name):
+    path = shutil.copy(PROGRAMS / "libextension.so", host.folder / name)
+    script = host.script(f"from gpu import *\ncheck(ctypes.CDLL('{path}').scale_into(None, None))")
+    report = host.diagnose(PYTHON, script, machine="--gpu V100:70:16")
+    remedy = check(host, path, "--gpu", "V100").first("no-kernel-image")["fix"]
+    assert report.first("no-kernel-image")["fix"] == remedy
+    assert ("CUDA 12.6 or older" in remedy) == name.startswith("libtorch")
+
+
 def test_this_machine(host):
     def run(machine, *arguments, status):
         command = [GPUTRACE, "check", "--format", "json", PROGRAMS / "libextension.so", *arguments]
@@ -157,10 +199,53 @@ def test_gpu_names(host, sm):
 
 
 @pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("V100/A100", "70 80"),
+        ("T4 or A100", "75 80"),
+        ("T4, L4 and H100", "75 89 90"),
+        ("v100|a100", "70 80"),
+        ("V100 A100", "70 80"),
+        ("V100 sm_90", "70 90"),
+        ("RTX 3090/4090", "86 89"),
+        ("RTX 3090 RTX 6000 Ada", "86 89"),
+        ("8.0;8.6 9.0+PTX", "80 86 90"),
+        ("Tesla V100-PCIE-16GB\r\nNVIDIA A100-SXM4-80GB\r\nNVIDIA A100-SXM4-80GB\r\n", "70 80"),
+        ("name, memory.total [MiB]\nTesla T4, 15360 MiB\nNVIDIA L4, 23034 MiB", "75 89"),
+        ("compute_cap\n7.0\n8.0", "70 80"),
+        ("A100 40GB/80GB", "80"),
+        ("A100 (sm_80)", "80"),
+        ("gres/gpu:a100_80gb:10", "80"),
+        ("gpu:k40m:4", "35"),
+        ("nvidia.com/gpu.product=NVIDIA-H100-80GB-HBM3", "90"),
+    ],
+)
+def test_every_gpu_that_is_named_is_checked(host, typed, expected):
+    gpus = check(host, "--gpu", typed, PROGRAMS / "libextension.so")["gpus"]
+    assert [gpu["architecture"] for gpu in gpus] == [f"sm_{sm}" for sm in expected.split()]
+
+
+def test_the_uuids_in_a_listing_name_no_gpu(host):
+    chance = random.Random(1)
+    uuids = ["5e1cb200-a100-4090-b300-0123456789ab", *(uuid.UUID(int=chance.getrandbits(128)) for _ in range(300))]
+    lines = [f"GPU {index}: Tesla T4 (UUID: GPU-{one})" for index, one in enumerate(uuids)]
+    lines += [f"GPU 0: NVIDIA A30 (UUID: GPU-{uuids[0]})", f"  MIG 1g.6gb   Device  0: (UUID: MIG-GPU-{uuids[0]}/3/0)"]
+    gpus = check(host, "--gpu", "\n".join(lines), PROGRAMS / "libextension.so")["gpus"]
+    assert [(gpu["name"], gpu["architecture"]) for gpu in gpus] == [("Tesla T4", "sm_75"), ("NVIDIA A30", "sm_80")]
+
+
+@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["--gpu", "MI300X", "."], "no GPU that gputrace knows"),
         (["--gpu", "sm_81", "."], "no GPU that gputrace knows"),
+        (["--gpu", "A100 or MI300X", "."], "`MI300X` is no GPU"),
+        (["--gpu", "80GB", "."], "`80GB` is no GPU"),
+        (["--gpu", "GPU-5e1cb200-a100-4090-b300-0123456789ab", "."], "no GPU that gputrace knows"),
+        (["--gpu", "80", "--driver", "535.104.05\n550.54.15", "."], "several drivers"),
+        (["--gpu", "80", "--driver", "1208", "."], "no driver version"),
+        (["--gpu", "80", "--driver", "CUDA runtime version: 12.1", "."], "no driver version"),
+        (["--gpu", "80", ".", "-o", "check.html"], "no HTML form"),
         (["--gpu", "RTX 6000", "."], '"RTX 6000 Ada"'),
         (["--gpu", "RTX", "5090"], '--gpu "RTX 5090"'),
         (["--gpu", "80", "--driver", "new", "."], "no driver version"),
@@ -269,9 +354,13 @@ def test_real_pytorch(host):
     assert report["driver_needed"] == 580
     assert report.of_rule("cpu-only-build")[0]["data"]["framework"] == "JAX"
     check(host, CACHE / "torch13", "--gpu", "V100", status=1).first(
-        "no-kernel-image", "torch 2.11.0", "too old", "CUDA 12.6 or older", "likewise nvidia-cublas"
+        "no-kernel-image", "torch 2.16.0", "too old", "CUDA 12.6 or older", "likewise nvidia-cublas"
     )
-    check(host, CACHE / "torch13", "--gpu", "A100", "--driver", "550").first("driver-too-old", "torch 2.11.0")
+    check(host, CACHE / "torch13", "--gpu", "A100", "--driver", "550").first("driver-too-old", "torch 2.16.0")
+
+
+@pytest.mark.matrix
+def test_real_pytorch_for_cuda_12(host):
     assert check(host, CACHE / "torch12", "--gpu", "P100,V100").table["torch"] == "none native"
 
 
@@ -289,7 +378,7 @@ def cuobjdump_counts(path):
     return collections.Counter(f"{'sm' if kind == 'cubin' else 'compute'}_{sm}" for sm, kind in images)
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 @pytest.mark.parametrize("environment", ["torch13", "torch12"])
 @pytest.mark.parametrize("pattern", ["libtorch_cuda*.so", "libnccl.so.2", "libcublas*.so.1?", "libcudnn_*.so.9"])
 def test_agreement_with_cuobjdump(host, environment, pattern):
@@ -333,13 +422,13 @@ def test_cpu_only_builds_in_folders_and_wheels(host, files, words):
         assert report.first("cpu-only-build", words) if words else report["findings"] == []
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_check_finds_a_real_cpu_only_pytorch_even_without_a_gpu(host):
     options = {"preload": None, "machine": "--driver none", "VIRTUAL_ENV": "", "CONDA_PREFIX": CACHE / "torch_cpu"}
     assert "error[cpu-only-build]: the installed PyTorch" in host.run(GPUTRACE, "check", status=1, **options).stdout
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 @pytest.mark.parametrize("request_", ["torch.ones(2).cuda()", "torch.cuda.set_device(0)"])
 def test_a_job_that_asks_a_cpu_only_pytorch_for_a_gpu(host, request_):
     script = host.script(f"import torch\n{request_}  # fault")
@@ -348,7 +437,7 @@ def test_a_job_that_asks_a_cpu_only_pytorch_for_a_gpu(host, request_):
     assert finding["data"]["folder"].endswith("site-packages/torch")
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_a_healthy_cpu_job_gets_at_most_a_note(host):
     script = host.script("""
         import torch

@@ -178,7 +178,7 @@ def test_dump_filters(faulty):
 
 def test_explain_and_the_rules_page(host):
     assert "compiled" in host.tool("explain", "error[NO_KERNEL_IMAGE]").stdout
-    assert "did you mean mask-set-too-late or mask-malformed" in host.tool("explain", "mask").stderr
+    assert "did you mean mask-malformed or mask-set-too-late" in host.tool("explain", "mask").stderr
     assert host.tool("explain", "--markdown").stdout == (ROOT / "docs/rules.md").read_text()
 
 

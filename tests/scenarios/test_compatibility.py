@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 from crafted import PACK_V1, TRACE_V1, Crafted, pack_of, record
 from harness import BUILD, GPUTRACE, PROGRAMS, ROOT, SHIM
+from stored_jobs import COMMITTED, jobs_in
 
 CHOICE = "--run --attempt"
 OUTCOME = "--format text brief json -o --output --fail-on error warning never --ignore"
@@ -24,11 +25,11 @@ COMMANDS = {
     "kernel install": "--python --name --display-name --prefix",
     "pack": f"{CHOICE} -o --output --redact",
     "report": f"{CHOICE} {PRESENTATION} --list",
-    "run": "--hang-timeout --cupti",
+    "run": "--hang-timeout --stall-timeout --cupti",
     "watch": f"{CHOICE} --interval",
 }
 VARIABLES = """GPUTRACE_BUFFER GPUTRACE_CUPTI GPUTRACE_DISABLE GPUTRACE_KEEP GPUTRACE_MODE GPUTRACE_OUTPUT
-GPUTRACE_RUN_ID GPUTRACE_SPOOL"""
+GPUTRACE_RUN_ID GPUTRACE_SPOOL GPUTRACE_LIMIT GPUTRACE_NVML"""
 # Each rule, and the fields of its data.
 RULES = {
     "collective-mismatch": "sequence field sides ranks operation count type operator root location state",
@@ -56,6 +57,8 @@ RULES = {
     "ptx-too-new": "library ptx_version driver_cuda_version",
     "replica-shape-mismatch": "replicas batch_rows tensors name shape dtype device",
     "stalled-collective": "sequence kernel settings",
+    "stalled-job": "idle_seconds places ranks location",
+    "stalled-kernel": "kernel waited_seconds waiting_ranks suspects location",
     "straggler": "median_delay_ms late_collectives",
     "stray-context": "ordinal bytes",
     "unexplained-failure": "type message exit_code signal tensors",
@@ -65,14 +68,14 @@ RULES = {
 # The fields of each object, by its path through the JSON.
 REPORT_FIELDS = {
     "": "schema tool_version verdict run processes findings stacks gaps",
-    "run": "id attempt started world_size",
-    "processes": "id host pid role rank state exit_code signal last_seen launches collectives devices snapshot",
+    "run": "id attempt started world_size ending previous_attempt",
+    "processes": "id host pid role rank world state exit_code signal last_seen launches collectives devices snapshot",
     "processes.devices": "ordinal nvidia_smi_index uuid pci_bus_id name compute_capability",
     "processes.snapshot": "traced longest_pause_us environment libraries gpus",
     "processes.snapshot.gpus": "nvidia_smi_index uuid bytes",
     "findings": "rule severity confidence category summary evidence fix data fingerprint suppressed culprit_ranks "
-    "culprits location stack",
-    "findings.culprits": "process gpu_uuid",
+    "victim_ranks culprits location stack",
+    "findings.culprits": "process gpu_uuid rank world",
     "findings.data": RULES["out-of-memory"],
     "findings.location": "file line function language source",
     "findings.stack": "file line function language",
@@ -112,7 +115,7 @@ EVENT_KINDS = """other launch graph-launch kernel-query module-load allocate fre
 create-context reset-device enable-peer disable-peer create-stream destroy-stream create-event record-event stream-wait
 event-interval sync-device sync-stream sync-event poll-stream poll-event begin-capture end-capture last-error
 create-communicator end-communicator communicator-error collective group-start group-end initialise start mask-change
-exception kernel-run open-range close-range"""
+exception kernel-run open-range close-range await-communicator meet-members await-signal signal thread-stack"""
 
 
 def lacking(names, present):
@@ -149,11 +152,28 @@ def test_variables():
     assert not lacking(VARIABLES, words_of((ROOT / "docs/commands.md").read_text()))
 
 
-def test_rules(host):
+def test_rules_are_documented_with_their_fields(host):
     sections = dict(part.split("\n", 1) for part in host.tool("explain", "--markdown").stdout.split("\n## ")[1:])
     for rule, fields in RULES.items():
         assert not lacking(fields, words_of(sections[rule].rpartition("Data:")[2])), rule
     assert host.tool("report", PACK_V1, "--ignore", ",".join(RULES)).returncode == 0
+
+
+def keys_within(value):
+    if isinstance(value, dict):
+        return set(value) | keys_within(list(value.values()))
+    return set().union(*map(keys_within, value)) if isinstance(value, list) else set()
+
+
+def test_rules_emit_their_fields():
+    """A field may be left out where it does not apply, so each must be in some finding of the stored jobs."""
+    emitted = defaultdict(set)
+    for job in jobs_in(COMMITTED):
+        for finding in job.report(GPUTRACE)["findings"]:
+            emitted[finding["rule"]] |= keys_within(finding["data"])
+    missing = {rule: lacking(fields, emitted[rule]) for rule, fields in RULES.items()}
+    assert not any(missing.values()), {rule: fields for rule, fields in missing.items() if fields}
+    assert set(emitted) == set(RULES)
 
 
 def test_report_fields(host):
@@ -192,7 +212,8 @@ def test_a_trace_of_format_1_is_read_whole(host, packed):
     finding = report.first("out-of-memory", "cuda:1 (nvidia-smi GPU 3)", line=11, culprits=[1])
     assert (finding["data"]["requested_bytes"], finding["data"]["own_bytes"]) == (1 << 40, 320 << 20)
     assert (finding["fingerprint"], len(finding["stack"])) == ("a39cb88887803ddb", 4)
-    assert report["run"] == {"id": "format-1", "attempt": 0, "started": "2026-12-25T10:39:08Z", "world_size": 2}
+    run = {"id": "format-1", "attempt": 0, "started": "2026-12-25T10:39:08Z", "world_size": 2}
+    assert run.items() <= report["run"].items()
     (process,) = report["processes"]
     assert (process["host"], process["state"], process["exit_code"]) == ("node0", "exited", 1)
     assert report.gaps == ["missing-ranks"]

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from harness import BUILD, CACHE, PROGRAMS, PYTHON, SOURCES, marked_line
-from test_attach import TORCH, await_ready
+from test_attach import await_ready
 from test_inject import start_recording
 
 STAND_IN = BUILD / "simulator/cupti/libcupti.so.13"
@@ -96,7 +96,7 @@ def test_kernels_that_were_seen_to_end_are_cleared_of_a_fault(host, cupti, lines
     [
         ("/nowhere/libcupti.so", "cannot be loaded from /nowhere/libcupti.so"),
         (BUILD / "programs/libnext_user.so", "cannot be loaded from"),
-        ("yes", "must be 0, 1 or the path"),
+        ("maybe", "must be 0, 1 or the path"),
         (REAL, "it refused to start"),
     ],
     ids=["absent", "another library", "bad value", "real"],
@@ -163,14 +163,15 @@ def test_a_call_seen_by_both_a_wrapper_and_cupti_is_one_event(host):
     assert all(one != other for one, other in zip(kinds, kinds[1:]))
 
 
-@pytest.mark.large
-def test_pytorchs_own_copy_is_used(host):
+def test_a_copy_that_the_job_has_loaded_is_used(host):
     script = host.script(
-        """
-        import torch
-        print(torch.arange(3.0).cuda().add_(0).cpu())
-        print(len({line.split()[-1] for line in open("/proc/self/maps") if "libcupti" in line}))
+        f"""
+        import ctypes
+        ctypes.CDLL("{REAL}")
+        from gpu import *
+        allocate()
+        print(len({{line.split()[-1] for line in open("/proc/self/maps") if "libcupti" in line}}))
         """
     )
-    assert host.run(TORCH, script, GPUTRACE_CUPTI=STAND_IN, status=0).stdout == "tensor([0., 1., 2.])\n1\n"
+    assert host.run(PYTHON, script, GPUTRACE_CUPTI=STAND_IN, status=0).stdout == "1\n"
     assert "it refused to start" in cupti_gap(host.report())

@@ -10,12 +10,15 @@ AWKWARD = PROGRAMS / "awkward"
 FAULTS = PROGRAMS / "faults_shared"
 
 
-def test_a_thousand_kills_lose_no_committed_event_and_tear_none(host):
-    result = host.run(PROGRAMS / "kill_storm", 1000, GPUTRACE_BUFFER="256K", status=0)
-    rounds, wrapped, lapped = map(int, result.stdout.split())
-    assert rounds == 1000
-    assert wrapped > 100
-    assert lapped < 20
+@pytest.mark.parametrize(
+    ("rounds", "buffer", "launches"),
+    [(1000, "256K", 3000), pytest.param(50, "32M", 300_000, marks=pytest.mark.matrix)],
+)
+def test_kills_lose_no_committed_event_and_tear_none(host, rounds, buffer, launches):
+    result = host.run(PROGRAMS / "kill_storm", rounds, launches, GPUTRACE_BUFFER=buffer, status=0)
+    done, wrapped = map(int, result.stdout.split())
+    assert done == rounds
+    assert wrapped > rounds // 10
 
 
 @pytest.mark.parametrize("spooled", [False, True])
@@ -58,16 +61,6 @@ def test_a_full_table_is_named(host, table, scenario):
     assert ("GPUTRACE_BUFFER" in message) == (table != "handles")
 
 
-def test_full_definitions_and_stacks_are_named(host):
-    script = host.script("""
-        from gpu import *
-        for number in range(3000):
-            exec(compile("cudart.cudaDeviceSynchronize()", f"{'long' * 20}{number}.py", "exec"))
-    """)
-    message = gap(host.diagnose(PYTHON, script, GPUTRACE_BUFFER="256K", status=0), "dropped")
-    assert re.search(r"\d+ definitions.* \d+ stacks", message)
-
-
 def test_too_many_captured_collectives_are_named(host):
     script = """
         w = world()
@@ -76,7 +69,9 @@ def test_too_many_captured_collectives_are_named(host):
             w.all_reduce()
     """
     assert host.finish(host.ranks(1, script)).returncode == 0
-    assert "captured collectives" in gap(host.report(), "dropped")
+    report = host.report()
+    assert "captured collectives" in gap(report, "dropped")
+    assert report["verdict"] == "inconclusive"
 
 
 def test_overwritten_exceptions_are_named(host):

@@ -62,7 +62,7 @@ def load(perfetto, host):
     return list(slices.values()), [(slices[flow["slice_out"]], slices[flow["slice_in"]]) for flow in flows]
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_ranks_streams_flows_and_ranges(host, perfetto):
     build_nvtx(host)
     job = f"""
@@ -105,7 +105,7 @@ def test_ranks_streams_flows_and_ranges(host, perfetto):
     ]
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_kernel_runs_are_apart_from_their_launches(host, perfetto):
     record_kernel_runs(host)
     slices, flows = load(perfetto, host)
@@ -129,7 +129,7 @@ def test_kernel_runs_are_apart_from_their_launches(host, perfetto):
     assert host.events("--kind", "kernel-run", "--device", 1) == host.events("--kernel", "other") == []
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_threads_that_hang_on_one_stream(host, perfetto):
     script = host.script("""
         import threading

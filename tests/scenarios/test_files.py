@@ -85,7 +85,7 @@ def test_errno_is_left_alone(host):
     ("prefix", "variables", "words", "recorded"),
     [
         ("", {"GPUTRACE_OUTPUT": "/proc/absent/trace.bin"}, "cannot create a trace", False),
-        ("ulimit -f 100;", {}, "file size limit", False),
+        ("ulimit -f 50;", {}, "file size limit", False),
         ("", {"GPUTRACE_BUFFER": "lots", "GPUTRACE_KEEP": "-1"}, "GPUTRACE_BUFFER=lots", True),
         ("", {"GPUTRACE_MODE": "rw"}, "GPUTRACE_MODE", True),
     ],

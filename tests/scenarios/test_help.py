@@ -44,6 +44,7 @@ COMPLETIONS = {
     "gputrace explain no-k": "gputrace explain no-kernel-image",
     "gputrace report --stack tra": "gputrace report --stack trace.bin",
     "gputrace run --hang-timeout 5 gputrace-r": "gputrace run --hang-timeout 5 gputrace-report",
+    "gputrace run --stall-timeout 5 gputrace-r": "gputrace run --stall-timeout 5 gputrace-report",
     "gputrace-report --fail-on w": "gputrace-report --fail-on warning",
 }
 
@@ -73,7 +74,9 @@ def test_completion(host, environment, shell):
     keyboard, terminal = pty.openpty()
     os.set_blocking(keyboard, False)
     streams = {"stdin": terminal, "stdout": terminal, "stderr": terminal}
-    process = subprocess.Popen(["setsid", "--ctty", *command.split()], cwd=host.folder, env=environment, **streams)
+    # setsid makes the shell's session, so that the terminal can become its own.
+    options = {"cwd": host.folder, "env": environment, "start_new_session": False}
+    process = subprocess.Popen(["setsid", "--ctty", *command.split()], **options, **streams)
     host.started.append(process)
     lines = host.folder / "lines"
 

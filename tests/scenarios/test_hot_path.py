@@ -1,6 +1,8 @@
 """What is done for speed changes no record."""
 
 import os
+import re
+import signal
 import subprocess
 
 from harness import PYTHON, SHIM
@@ -41,6 +43,34 @@ def test_a_repeated_launch_is_recorded_like_the_first(host):
     assert len(launches) == 600
     assert launches[0::2] == launches[1::2]
     assert {len(launch["operands"]) for launch in launches} == set(range(9))
+
+
+# Writes an illegal instruction over the functions of the shim whose offsets it is given.
+BLOCK_THE_LONG_WAY = """
+    import platform, sys
+    from gpu import *
+    values, library = allocate(), extension()
+    check(library.scale_into(values, values))
+    base = int(next(line for line in open("/proc/self/maps") if "libgputrace" in line).split("-")[0], 16)
+    with open("/proc/self/mem", "r+b", 0) as memory:
+        for offset in sys.argv[1:]:
+            memory.seek(base + int(offset, 16))
+            memory.write(b"\\x0f\\x0b" if platform.machine() == "x86_64" else bytes(4))
+    for _ in range(3):
+        check(library.scale_into(values, values))
+    print("repeated", flush=True)
+    library.scale_into(values, c_void_p(1 << 40))
+"""
+
+
+def test_a_repeated_launch_takes_the_shortcut(host):
+    """Without this, the test above would also pass if the shortcut were never taken."""
+    symbols = subprocess.check_output(["nm", "--demangle", SHIM], text=True)
+    long_way = re.findall(r"^(\w+) [tT] gputrace::shim::Launch::(?:enter|leave)\([^[\n]*$", symbols, re.MULTILINE)
+    result = host.run(PYTHON, host.script(BLOCK_THE_LONG_WAY), *long_way)
+    # The last launch has an unknown address, so it needs the long way, and shows that this is blocked.
+    assert (result.stdout, result.returncode) == ("repeated\n", -signal.SIGILL)
+    assert [len(launch["operands"]) for launch in host.events("--kind", "launch")[:4]] == [2] * 4
 
 
 def test_a_process_without_cuda_touches_few_pages():

@@ -106,7 +106,7 @@ def test_kernels_that_were_registered_earlier_get_their_names(host, launch):
     assert host.finish(process).returncode == 0
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_many_injections_leave_a_busy_job_as_it_was(host):
     script, process = start_loop(host)
     for _ in range(int(os.environ.get("ATTACH_CYCLES", 15))):

@@ -1,10 +1,12 @@
 """Damaged, oversized and merely untidy input."""
 
 import gzip
+import json
 import os
 import random
 import shutil
 import struct
+import tarfile
 import threading
 
 import pytest
@@ -168,9 +170,73 @@ def test_pipes_devices_and_loops_are_refused_and_passed_over_in_a_folder(host):
     assert capped_report(host, ".").gaps == ["missing-ranks"]
 
 
-def test_a_compressed_trace_is_recognised(host):
-    (host.folder / "trace.bin.gz").write_bytes(gzip.compress(TRACE_V1.read_bytes()))
-    assert "a gzip file; unpack it first" in host.tool("report", "trace.bin.gz").stderr
+def gzip_in_place(path):
+    path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+    path.unlink()
+
+
+def test_gzipped_traces_and_packs_give_the_same_report(host):
+    script = "w = world()\nw.all_reduce(11 if RANK == 2 else 10)\nw.wait()"
+    host.finish(host.ranks(3, script, machine="--mismatch finish", GPUTRACE_BUFFER="256K"))
+    expected, events = host.report(), host.events()
+    assert host.tool("pack", "-o", "packs/").returncode == 0
+    packed = host.report("packs")
+    for path in [*host.traces(), host.folder / "packs/trace.pack"]:
+        gzip_in_place(path)
+    (host.folder / "dataset.gz").write_bytes(gzip.compress(bytes(9999))[:20])
+    assert [host.report(*paths) for paths in ([], ["."], ["trace.bin.gz"])] == [expected] * 3
+    assert [host.report(path) for path in ("packs", "packs/trace.pack.gz")] == [packed] * 2
+    assert host.events() == events
+    assert host.tool("pack", "packs", "-o", "again.pack").returncode == 0
+    host.report("again.pack").first("collective-mismatch", culprits=[2])
+
+
+@pytest.mark.parametrize("source", [TRACE_V1, PACK_V1], ids=["trace", "pack"])
+def test_a_gzipped_file_that_is_cut_off_damaged_or_a_bomb_says_so(host, source):
+    whole = gzip.compress(source.read_bytes())
+    cases = [
+        (whole[:12], "cut off"),
+        (whole[: len(whole) // 2], "cut off"),
+        (whole[:-8] + bytes(8), "damaged"),
+        (whole + gzip.compress(bytes(1 << 20)) * 8192, "over 256 MiB, which is the limit"),
+    ]
+    for content, words in cases:
+        (host.folder / "file.gz").write_bytes(content)
+        assert words in messages(capped_report(host, "file.gz")), words
+
+
+def test_other_archives_are_recognised(host):
+    for name, mode, words in [("a.tgz", "w:gz", "a tar file"), ("a.txz", "w:xz", "a xz file")]:
+        with tarfile.open(host.folder / name, mode) as archive:
+            archive.add(TRACE_V1, "trace.bin")
+        assert f"{words}; unpack it first" in host.tool("report", name).stderr
+
+
+def test_the_name_of_the_output_chooses_its_format(host):
+    def written(name, *command):
+        assert host.tool(*command, "-o", name).returncode in (0, 1)
+        return (host.folder / name).read_text()
+
+    for name in ("a.html", "A.HTM"):
+        assert written(name, "report", PACK_V1).lower().startswith("<!doctype html")
+    assert json.loads(written("a.json", "report", PACK_V1))["verdict"] == "findings"
+    assert json.loads(written("b.json", "check", "--gpu", "A100", PROGRAMS / "libextension.so"))["verdict"] == "clean"
+    assert written("a.txt", "report", PACK_V1).startswith("run ")
+    assert written("c.json", "report", PACK_V1, "--format", "text").startswith("run ")
+    assert host.tool("report", PACK_V1, "-o", "-").stdout.startswith("run ")
+
+
+@pytest.mark.parametrize("command", ["report", "dump", "pack", "export", "watch"])
+def test_no_command_leaves_out_a_named_run_silently(host, command):
+    result = host.tool(command, PACK_V1, shutil.copy(TRACE_V1, host.folder))
+    assert "the paths also hold run" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("value", "mode"), [("", 0o600), ("0644", 0o644), ("anyone", 0o600)])
+def test_a_pack_is_as_private_as_a_trace(host, value, mode):
+    result = host.tool("pack", TRACE_V1, GPUTRACE_MODE=value)
+    assert (host.folder / "trace.pack").stat().st_mode & 0o777 == mode
+    assert ("GPUTRACE_MODE=anyone" in result.stderr) == (value == "anyone")
 
 
 def test_packs_joined_with_cat_are_read_whole(host):

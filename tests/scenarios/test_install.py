@@ -40,7 +40,7 @@ def assert_diagnoses(host, commands):
     assert place in host.run(commands / "gputrace-report", "trace.bin", preload=None, status=1).stdout
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 @pytest.mark.parametrize("version", ["3.9", "3.14"])
 def test_the_wheel_in_a_virtual_environment(host, version):
     python = host.folder / "env/bin/python"
@@ -53,7 +53,7 @@ def test_the_wheel_in_a_virtual_environment(host, version):
     assert [path for path in set((host.folder / "env").rglob("*")) - before if path.is_file()] == []
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 @pytest.mark.parametrize("layout", ["--user", "--prefix", "--target", "linked"])
 def test_the_wheel_in_other_layouts(host, layout):
     where = host.folder / "place"
@@ -72,7 +72,7 @@ def unpack(folder):
     return folder
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_the_tarball(host):
     prefix = unpack(host.folder / "first").rename(host.folder / "moved")
     assert_diagnoses(host, prefix / "bin")
@@ -81,7 +81,7 @@ def test_the_tarball(host):
             assert all(path.startswith("$ORIGIN") for path in paths.split(":"))
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_all_that_is_shipped_has_its_notice():
     notices = (ROOT / "THIRD_PARTY_NOTICES.md").read_text()
     versions = re.findall(r'^    "(\S+)": "(\S+)",', (ROOT / "tools/cmake/fetch_libraries.py").read_text(), re.M)
@@ -102,7 +102,7 @@ os.execve(sys.argv[3], sys.argv[3:], json.loads(sys.argv[2]))
 """
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 @pytest.mark.parametrize("kind", ["wheel", "tarball"])
 def test_a_system_that_has_only_glibc_2_28(host, kind):
     root = host.folder / "root"
@@ -148,7 +148,8 @@ def test_a_system_wide_install_needs_no_path(host):
     host.report().first("wrong-device-operand")
 
 
-@pytest.mark.large
+@pytest.mark.matrix
+@pytest.mark.timeout(3600)
 def test_pip_builds_from_a_git_url(host):
     """This compiler has its own sysroot, so it can use none of the system's libraries."""
     source = host.folder / "source"

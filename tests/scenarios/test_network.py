@@ -272,7 +272,7 @@ def test_a_stall_does_not_hold_up_a_gputrace_run_that_has_nothing_to_report(host
     assert network.report_elsewhere()["processes"][0]["launches"] == 1
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_the_copier_runs_on_the_jobs_own_glibc_2_28(host, network):
     libraries, python = CACHE / "glibc2.28/x86_64-conda-linux-gnu/sysroot/lib64", CACHE / "python3.12"
     search = f"{libraries}:{python}/lib:{CACHE}/cuda12/packages/nvidia/cuda_runtime/lib"

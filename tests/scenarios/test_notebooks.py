@@ -56,7 +56,7 @@ def test_the_magic_reports_on_its_own_kernel(host):
     assert "no problems found" in outputs[3], outputs
     assert "error[wrong-device-operand]" in outputs[5] and "2 | weights * batch" in outputs[5]
     assert len(outputs[6].splitlines()) == 5
-    assert "torch 2.11.0" in outputs[7] and "A100 (sm_80)" in outputs[7]
+    assert "torch 2.16.0" in outputs[7] and "A100 (sm_80)" in outputs[7]
 
 
 @pytest.mark.large

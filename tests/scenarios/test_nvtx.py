@@ -58,7 +58,7 @@ def test_every_form_is_recorded_and_the_job_sees_no_difference(host, ranges):
     assert edges(host, "redacted.pack")[1] == "+_____"
 
 
-@pytest.mark.parametrize("headers", HEADERS)
+@pytest.mark.parametrize("headers", [13, pytest.param(12, marks=pytest.mark.matrix)])
 @pytest.mark.parametrize("flags", ["-O0", "-O2", "-O3 -fno-plt", "-Os"])
 def test_the_loader_is_recognised_however_it_was_compiled(host, headers, flags):
     path = library(host, "libannotated.so", ANNOTATED, *flags.split(), headers=headers)

@@ -140,8 +140,8 @@ def test_invalid_ordinal(host, program):
 
 
 def test_all_gpus_hidden(host, program):
-    host.diagnose(program, "healthy", CUDA_VISIBLE_DEVICES="").first("invalid-ordinal", "hides all")
     host.diagnose(program, "fall-back", CUDA_VISIBLE_DEVICES="-1").assert_silent()
+    host.diagnose(program, "healthy", CUDA_VISIBLE_DEVICES="").first("invalid-ordinal", "hides all")
 
 
 def test_mask_set_too_late(host, program):

@@ -2,6 +2,7 @@
 
 import pytest
 from harness import CACHE, marked_line
+from tiers import in_matrix_except
 
 pytestmark = pytest.mark.large
 TORCH13 = CACHE / "torch13/bin/python"
@@ -59,7 +60,7 @@ CLIENTS = {
 
 
 @pytest.mark.parametrize("faulty", [False, True])
-@pytest.mark.parametrize("client", CLIENTS)
+@pytest.mark.parametrize("client", in_matrix_except(CLIENTS, "lightning", "transformers"))
 def test_client(host, client, faulty):
     script = host.script(CLIENTS[client].replace("FAULTY", str(faulty)))
     report = host.diagnose(
@@ -79,7 +80,10 @@ def test_client(host, client, faulty):
 
 @pytest.mark.parametrize(
     ("python", "arrays", "device"),
-    [("torch12", "import cupy as library", "cuda:0"), ("torch13", "import jax.numpy as library", "cpu")],
+    [
+        pytest.param("torch12", "import cupy as library", "cuda:0", marks=pytest.mark.matrix),
+        ("torch13", "import jax.numpy as library", "cpu"),
+    ],
 )
 def test_arrays_of_other_frameworks_are_described(host, python, arrays, device):
     script = host.script(f"""
@@ -95,6 +99,7 @@ def test_arrays_of_other_frameworks_are_described(host, python, arrays, device):
     ]
 
 
+@pytest.mark.matrix
 def test_a_jupyter_kernel(host):
     script = host.script("""
         import pathlib, time

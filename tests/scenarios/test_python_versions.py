@@ -9,12 +9,12 @@ from harness import CACHE, PYTHON, ROOT, SOURCES, marked_line
 MINORS = range(9, 15)
 
 
-@pytest.fixture(params=[None, *(pytest.param(minor, marks=pytest.mark.large) for minor in MINORS)])
+@pytest.fixture(params=[None, *(pytest.param(minor, marks=pytest.mark.matrix) for minor in MINORS)])
 def python(request):
     return CACHE / f"python3.{request.param}/bin/python" if request.param else PYTHON
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 @pytest.mark.parametrize("minor", MINORS)
 @pytest.mark.parametrize(
     ("program", "table"),

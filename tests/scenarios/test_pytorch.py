@@ -2,6 +2,7 @@
 
 import pytest
 from harness import BUSY_HOST, CACHE, SOURCES, marked_line
+from tiers import in_matrix_except
 
 pytestmark = pytest.mark.large
 CASES = SOURCES / "torch"
@@ -71,7 +72,7 @@ def test_healthy_patterns(host, torch_python):
     assert any(event["result"] == 2 for event in host.events("--kind", "allocate"))
 
 
-@pytest.mark.parametrize("ending", ["hanging", "killed"])
+@pytest.mark.parametrize("ending", in_matrix_except(["hanging", "killed"], "killed"))
 def test_the_finding_is_there_while_the_job_hangs_and_after_sigkill(host, ending):
     script = host.script(f"""
         import atexit, runpy, time
@@ -225,13 +226,14 @@ VARIATIONS = {
 }
 
 
-@pytest.mark.parametrize("variation", VARIATIONS)
+@pytest.mark.parametrize("variation", in_matrix_except(VARIATIONS, "spawned worker", "cuda in a loader worker"))
 def test_variation(host, variation):
     text, (rule, *phrases) = VARIATIONS[variation]
     script = host.script("        import torch" + text)
     host.diagnose(TORCH13, script, status=1).first(rule, *phrases, line=marked_line(script, "# fault"))
 
 
+@pytest.mark.matrix
 def test_replicas_whose_exceptions_were_overwritten_are_not_taken_for_successes(host):
     script = host.script("""
         import time, torch, traceback

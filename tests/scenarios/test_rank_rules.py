@@ -6,6 +6,7 @@ import random
 import signal
 
 import pytest
+from process_tree import descendants
 
 
 def finished(host, size, text, status=0, **options):
@@ -38,7 +39,7 @@ def test_the_minority_is_the_culprit_also_when_the_job_exits_0(host, field):
 
 def test_a_tie_accuses_neither(host):
     report = finished(host, 2, "w = world()\nw.all_reduce(10 + RANK)\nw.wait()", machine="--mismatch finish")
-    assert len(report.first("collective-mismatch", "equally large", culprits=[])["data"]["sides"]) == 2
+    assert len(report.first("collective-mismatch", "no majority", culprits=[])["data"]["sides"]) == 2
 
 
 def test_a_mismatch_is_found_while_hanging_and_after_sigkill(host):
@@ -179,6 +180,7 @@ def test_a_killed_rank_that_is_slow_to_go_is_not_running(host, everyone):
     launcher = host.ranks(3, "w = world()\nwhile True: w.all_reduce(), w.wait()")
     report = host.report_when(lambda report: sum(process["collectives"] > 50 for process in report["processes"]) == 3)
     slow, *others = [process["pid"] for process in report["processes"] if process["rank"] is not None]
+    assert {slow, *others} <= set(descendants(launcher.pid))
     assert ptrace(seize, slow, 0, stop_at_exit) == 0
     try:
         for pid in [launcher.pid, slow, *(others if everyone else [])]:
@@ -187,8 +189,6 @@ def test_a_killed_rank_that_is_slow_to_go_is_not_running(host, everyone):
         report = host.report()
     finally:
         ptrace(detach, slow, 0, 0)
-        for pid in [] if everyone else others:
-            os.kill(pid, signal.SIGKILL)
     assert report["processes"][0]["state"] == "killed"
     if everyone:
         report.assert_silent()
@@ -223,7 +223,9 @@ def test_p2p_sizes_differ(host):
 
 
 def test_a_send_that_nobody_receives(host):
-    finished(host, 2, "w = world()\nif RANK: w.send(0)\nw.wait()").first("p2p-mismatch", culprits=[1], line=3)
+    connect = "w.send(0) if RANK else w.receive(1)"  # Otherwise the send would block its host.
+    script = f"w = world()\n{connect}\nif RANK: w.send(0)\nw.wait()"
+    finished(host, 2, script).first("p2p-mismatch", culprits=[1], line=4)
 
 
 def test_waits_are_followed_across_communicators_to_the_missing_rank(host):
@@ -256,6 +258,7 @@ def test_dead_rank(host, death, words):
 def test_a_rank_that_gives_up_waiting_is_a_victim_although_it_dies_first(host):
     script = """
         w = world()
+        w.all_reduce(), w.wait()
         if RANK == 1: time.sleep(1000)
         w.all_reduce()
         for i in range(50): cudart.cudaStreamQuery(w.stream), time.sleep(0.01)

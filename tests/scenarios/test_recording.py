@@ -154,7 +154,7 @@ TABLE = (ROOT / "shim/api/table.def").read_text()
 SIGNATURES = """
 #define __CUDA_RUNTIME_H__
 #include <nccl.h>
-#include "shim/api/signatures.hpp"
+#include "shim/base/signatures.hpp"
 using namespace gputrace::shim;
 """
 CUDA13_HEADERS = [NVIDIA[13] / "cu13/include", NVIDIA[13] / "nccl/include"]
@@ -191,7 +191,7 @@ def test_the_shim_needs_only_glibc_2_28():
     assert max(int(minor) for minor in re.findall(r" GLIBC_2\.(\d+)", details)) <= 28
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_the_shim_records_under_glibc_2_28(host):
     libraries = CACHE / "glibc2.28/x86_64-conda-linux-gnu/sysroot/lib64"
     python = CACHE / "python3.12"

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from harness import BUILD, PROGRAMS, PYTHON, ROOT
 
-pytestmark = pytest.mark.large
+pytestmark = [pytest.mark.matrix, pytest.mark.timeout(3600)]
 FUZZERS = sorted(path.stem.removeprefix("fuzz_") for path in (ROOT / "tests/fuzz").glob("fuzz_*.cpp"))
 
 

@@ -35,8 +35,14 @@ def test_healthy(host, torch_python):
     ("fault", "phrase", "text", "python"),
     [
         ("count", "11 x float32 where ranks 0, 2 call all_reduce(sum) of 10", "all_reduce", "torch13"),
-        ("dtype", "10 x float16 where", "all_reduce", "torch12"),
-        ("extra-barrier", f"ranks.py:{line_of(RANKS, 'all_reduce')}", "dist.barrier", "torch13"),
+        pytest.param("dtype", "10 x float16 where", "all_reduce", "torch12", marks=pytest.mark.matrix),
+        pytest.param(
+            "extra-barrier",
+            f"ranks.py:{line_of(RANKS, 'all_reduce')}",
+            "dist.barrier",
+            "torch13",
+            marks=pytest.mark.matrix,
+        ),
     ],
 )
 def test_mismatch_while_hanging_and_after_sigkill(host, fault, phrase, text, python):
@@ -48,16 +54,19 @@ def test_mismatch_while_hanging_and_after_sigkill(host, fault, phrase, text, pyt
     assert ("a barrier reaches NCCL as an all_reduce of one value" in finding["evidence"]) == (fault == "extra-barrier")
 
 
+@pytest.mark.matrix
 def test_timeouts_fold_into_the_mismatch(host):
     process = torchrun(host, 2, RANKS, "count", TIMEOUT_S=10, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=100)
-    outcome(host, process, 1).first("collective-mismatch", "equally large", culprits=[])
+    outcome(host, process, 1).first("collective-mismatch", "no majority", culprits=[])
 
 
+@pytest.mark.matrix
 def test_same_gpu(host, torch_python):
     report = outcome(host, torchrun(host, 2, RANKS, "same-gpu", python=torch_python), 1)
     report.first("duplicate-gpu", "ranks 0-1 both chose the same GPU", line=line_of(RANKS, "set_device"))
 
 
+@pytest.mark.matrix
 def test_killed(host):
     report = outcome(host, torchrun(host, 2, RANKS, "killed"), 1)
     report.first("dead-rank", "killed by SIGKILL", "rank 0, ended by the launcher", "run `dmesg", culprits=[1])
@@ -68,15 +77,17 @@ def test_stuck_is_a_warning_until_the_others_time_out(host):
     process = torchrun(host, 2, RANKS, "stuck", TIMEOUT_S=20, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=100)
     last_seen = line_of(RANKS, "optimizer.step")
     report = host.report_when(lambda report: report.problems and report["processes"][0]["collectives"] > 5)
-    next_step = f"`gputrace attach {report['processes'][1]['pid']}`"
-    report.first("missing-rank", "alive", next_step, culprits=[1], line=last_seen, severity="warning")
+    seen_earlier, now = f"last seen at ranks.py:{last_seen}", line_of(RANKS, "signal.pause")
+    report.first("missing-rank", "alive", seen_earlier, culprits=[1], line=now, severity="warning")
     outcome(host, process, 1).first("missing-rank", "never joined", culprits=[1], line=last_seen)
 
 
+@pytest.mark.matrix
 def test_healthy_fsdp(host):
     outcome(host, torchrun(host, 2, MORE, "healthy", "fsdp"), 0).assert_silent()
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("fault", "wrapper", "rule", "culprit", "mark", "phrase"),
     [
@@ -109,6 +120,7 @@ def test_a_rank_that_dies_on_an_import(host):
     )
 
 
+@pytest.mark.matrix
 def test_a_rank_that_times_out_in_gloo_is_not_blamed(host):
     report = outcome(host, torchrun(host, 2, MORE, "gloo", "ddp"), 1)
     report.first("missing-rank", "rank 0 gave up waiting", culprits=[1], line=line_of(MORE, "at: gloo"))

@@ -91,7 +91,7 @@ JAVA = """
 """
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_go(host):
     host.script(GO, "main.go")
     caches = {"GOCACHE": host.folder / "cache", "GOPATH": host.folder / "go", "CGO_ENABLED": 1}
@@ -100,7 +100,7 @@ def test_go(host):
     assert (plain.returncode, plain.stdout.count("signal: killed")) == (6, 8)
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_java(host):
     host.script(JAVA, "Main.java")
     host.run("javac", "Main.java", machine=None, status=0)
@@ -175,7 +175,7 @@ def test_another_preload_on_either_side(host, other, order):
     ("preparation", "words"),
     [
         ("mount -t tmpfs -o ro none out", "Read-only file system"),
-        ("mount -t tmpfs -o size=1m none out", "No space left on device"),
+        ("mount -t tmpfs -o size=64k none out", "No space left on device"),
         ("mount -t tmpfs -o nr_inodes=1 none out", "No space left on device"),
         ("rmdir out; touch out", "Not a directory"),
         ("rmdir out; ln -s absent out", "No such file or directory"),
@@ -200,7 +200,7 @@ def test_a_disk_that_fills_later_does_not_stop_the_recording(host):
         for size in range(2, 5000):
             cudart.cudaFree(allocate(size))
     """)
-    job = f"mkdir out; mount -t tmpfs -o size=2m none out; {PYTHON} {script} && cp out/trace.bin ."
+    job = f"mkdir out; mount -t tmpfs -o size=4m none out; {PYTHON} {script} && cp out/trace.bin ."
     result = host.run("unshare", "-rm", "bash", "-c", job, GPUTRACE_OUTPUT="out/", GPUTRACE_BUFFER="1M")
     assert outcome(result) == (0, "", "")
     assert host.events("--kind", "allocate")[-1]["bytes"] == 4999
@@ -261,7 +261,7 @@ ODD_EXCEPTIONS = """
 """
 
 
-@pytest.mark.parametrize("minor", [None, *(pytest.param(minor, marks=pytest.mark.large) for minor in range(9, 15))])
+@pytest.mark.parametrize("minor", [None, *(pytest.param(minor, marks=pytest.mark.matrix) for minor in range(9, 15))])
 def test_odd_exceptions_and_frames(host, minor):
     plain = compare(host, CACHE / f"python3.{minor}/bin/python" if minor else PYTHON, host.script(ODD_EXCEPTIONS))
     assert (plain.returncode, len(plain.stdout.splitlines())) == (1, 12)
@@ -331,7 +331,7 @@ CPYTHON_RUNNER = """
 """
 
 
-@pytest.mark.large
+@pytest.mark.matrix
 def test_cpythons_own_tests_while_recording(host):
     runner = host.script(CPYTHON_RUNNER)
     results = []

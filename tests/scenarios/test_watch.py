@@ -1,10 +1,14 @@
 """gputrace watch, and the watching that gputrace run does."""
 
+import fcntl
 import os
 import pty
 import re
+import struct
+import termios
 from pathlib import Path
 
+import pytest
 from harness import GPUTRACE, PYTHON, SOURCES, descendants, is_gone, marked_line
 from test_attach import STUCK
 
@@ -81,6 +85,41 @@ def test_watch_redraws_a_terminal(host):
     assert b"last collective" in seen
 
 
+@pytest.mark.parametrize("columns", [80, 50])
+def test_watch_fits_the_terminal(host, columns):
+    host.ranks(2, LATE, CUDA_VISIBLE_DEVICES="3,2")
+    reader, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
+    watch(host, 2, output=terminal)
+    os.close(terminal)
+    seen = b""
+    while not (screen := re.search(rb"(?s)gputrace: waiting[^\n]*\n(.*?)\033", seen)):
+        seen += os.read(reader, 4096)
+    os.close(reader)
+    rows = screen[1].decode().splitlines()
+    assert (len(rows), max(map(len, rows))) == (3, columns)
+    assert f":{marked_line(host.folder / 'job.py', '# at: late')} " in rows[2]
+
+
+def test_a_wait_that_comes_again_is_news_only_if_it_lasts_much_longer(host):
+    checkpoints = """
+    w = world()
+    for step in range(3):
+        w.all_reduce(), w.wait()
+        while RANK == 0 and not os.path.exists(f"go{step}"): time.sleep(0.05)
+    """
+    host.ranks(2, checkpoints)
+    watcher = watch(host, 2)
+    first = await_output(host, watcher, "out", r"waiting\[missing-rank\]")
+    assert "may only be busy" in first and "stuck" not in first
+    (host.folder / "go0").touch()
+    await_output(host, watcher, "out", "the wait has ended")
+    text = await_output(host, watcher, "out", r"(?s)the wait has ended.*waiting\[missing-rank\]")
+    ended, _, again = text.partition("the wait has ended")
+    waited = [list(map(float, re.findall(r"waiting ([\d.]+) s", part))) for part in (ended, again.split("waiting[")[0])]
+    assert max(waited[1]) >= 2 * max(waited[0]) - 2
+
+
 def test_watch_without_a_trace(host):
     result = host.tool("watch")
     assert result.returncode == 2
@@ -91,7 +130,7 @@ def test_run_announces_a_hang_and_leaves_the_job_alone(host):
     process = run(host, 3, MISMATCH)
     await_output(host, process, "err", r"gputrace: error\[collective-mismatch\]: rank 1 ")
     assert process.poll() is None
-    assert len(descendants(process.pid)) == 4
+    assert len(descendants(process.pid)) == 6  # The launcher, its ranks and two witnesses.
 
 
 def test_run_ends_a_hung_job_after_reporting(host):
@@ -100,7 +139,7 @@ def test_run_ends_a_hung_job_after_reporting(host):
     job = descendants(process.pid)
     result = host.finish(process)
     assert result.returncode == 124
-    assert re.search(r"(?s)warning\[missing-rank\]: rank 1 .*ending the job", result.stderr)
+    assert re.search(r"(?s)error\[missing-rank\]: rank 1 .*ending the job", result.stderr)
     cause, place = result.stderr.splitlines()[-2:]
     assert cause.startswith("gputrace: hung[missing-rank]: rank 1 ")
     assert place == f"gputrace: rank 1 was then at job.py:{marked_line(host.folder / 'job.py', '# at: late')}"

@@ -45,9 +45,9 @@ function(add_fat_binary name ptx)
 endfunction()
 
 # Linking a stand-in also brings the headers that it implements. Calls within it bind locally, as in NVIDIA's
-# libraries, unless it is INTERPOSABLE.
+# libraries, unless it is INTERPOSABLE. Once loaded it stays, unless it is UNLOADABLE.
 function(add_stand_in name file major)
-  cmake_parse_arguments(PARSE_ARGV 3 arg "VERSIONED;INTERPOSABLE" "KIND;OBJECTS;NAMES_FROM" "HEADERS;LINK")
+  cmake_parse_arguments(PARSE_ARGV 3 arg "VERSIONED;INTERPOSABLE;UNLOADABLE" "KIND;OBJECTS;NAMES_FROM" "HEADERS;LINK")
   set(options "--names-from=${arg_NAMES_FROM}")
   if(arg_VERSIONED)
     list(APPEND options --symbol-version=lib${file}.so.${major})
@@ -60,7 +60,10 @@ function(add_stand_in name file major)
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE ${arg_OBJECTS} ${arg_LINK} Threads::Threads ${CMAKE_DL_LIBS}
                                 INTERFACE ${arg_HEADERS})
-  target_link_options(${name} PRIVATE "${script}" LINKER:-z,defs,-z,nodelete)
+  target_link_options(${name} PRIVATE "${script}" LINKER:-z,defs)
+  if(NOT arg_UNLOADABLE)
+    target_link_options(${name} PRIVATE LINKER:-z,nodelete)
+  endif()
   if(NOT arg_INTERPOSABLE)
     target_link_options(${name} PRIVATE LINKER:-Bsymbolic)
   endif()
@@ -72,7 +75,8 @@ add_objects(sim_ledger SOURCES common/ledger.cpp)
 
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
 add_objects(sim_cuda_objects HEADERS cuda13_headers SOURCES ${driver_sources})
-add_stand_in(sim_cuda cuda 1 KIND driver OBJECTS sim_cuda_objects NAMES_FROM "${CUDA13_ROOT}/include/cudaTypedefs.h"
+add_stand_in(sim_cuda cuda 1 UNLOADABLE KIND driver OBJECTS sim_cuda_objects
+             NAMES_FROM "${CUDA13_ROOT}/include/cudaTypedefs.h"
              HEADERS cuda13_headers LINK sim_machine sim_ledger "${SIM_ZSTD}" "${SIM_LZ4}")
 add_custom_command(TARGET sim_cuda POST_BUILD
                    COMMAND "${CMAKE_COMMAND}" -E create_symlink libcuda.so.1 "${output}/libcuda.so")

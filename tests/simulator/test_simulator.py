@@ -1,108 +1,31 @@
-"""Checks the simulated host against CUDA's, NCCL's and NVML's documented behaviour.
-
-The driver reads its environment once, so each test's body runs in a process of its own, under the launcher.
-"""
+"""Checks the simulated host against CUDA's, NCCL's and NVML's documented behaviour."""
 
 import ctypes
 import os
-import signal
 import subprocess
-import sys
-import traceback
-from collections.abc import Callable
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
-from pathlib import Path
 from typing import Any
 
-BUILD = Path(os.environ.get("BUILD_DIR", Path(__file__).parents[2] / "build"))
-SIMULATE = BUILD / "simulator" / "simulate"
-GIB = 1 << 30
-NOT_READY = 600
-FLOAT32, SUM = 7, 0
-
-Test = Callable[[], None]
-bodies: dict[str, Test] = {}
-
-
-def on_host(*options: str, **environment: str) -> Callable[[Test], Test]:
-    def wrap(body: Test) -> Test:
-        bodies[body.__name__] = body
-
-        def test() -> None:
-            inherited = {name: value for name, value in os.environ.items() if not name.startswith(("CUDA_", "NCCL_"))}
-            command = [str(SIMULATE), *options, "--", sys.executable, __file__, body.__name__]
-            assert subprocess.run(command, env=inherited | environment, timeout=120).returncode == 0
-
-        return test
-
-    return wrap
-
-
-def output(function: Any, *arguments: Any, kind: Any = c_void_p) -> Any:
-    """Calls a function that must succeed and whose first argument receives its answer."""
-    value = kind()
-    assert function(byref(value), *arguments) == 0
-    return value
-
-
-def driver(device: int = 0) -> ctypes.CDLL:
-    cuda = ctypes.CDLL("libcuda.so.1")
-    assert cuda.cuInit(0) == 0
-    assert cuda.cuCtxSetCurrent(output(cuda.cuDevicePrimaryCtxRetain, device)) == 0
-    return cuda
-
-
-def ptx(target: str = "sm_80", version: str = "8.0") -> bytes:
-    entry = ".entry scale(.param .u32 n, .param .u64 .ptr .align 1 data, .param .align 4 .b8 rest[12]) { ret; }"
-    return f".version {version}\n.target {target}\n.address_size 64\n{entry}".encode()
-
-
-def launch(cuda: ctypes.CDLL, data: c_void_p, stream: Any = None) -> Any:
-    function = output(cuda.cuModuleGetFunction, output(cuda.cuModuleLoadData, ptx()), b"scale")
-    values = (c_uint(1), data, ctypes.create_string_buffer(12))
-    arguments = (c_void_p * 3)(*map(ctypes.addressof, values))
-    return cuda.cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, 0, stream, arguments, None)
-
-
-def upload(cuda: ctypes.CDLL, data: bytes) -> Any:
-    address = output(cuda.cuMemAlloc_v2, c_size_t(len(data)))
-    assert cuda.cuMemcpyHtoD_v2(address, data, c_size_t(len(data))) == 0
-    return address
-
-
-def download(cuda: ctypes.CDLL, address: c_void_p, size: int) -> bytes:
-    buffer = ctypes.create_string_buffer(size)
-    assert cuda.cuMemcpyDtoH_v2(buffer, address, c_size_t(size)) == 0
-    return buffer.raw
-
-
-def floats(*values: float) -> bytes:
-    return bytes((ctypes.c_float * len(values))(*values))
-
-
-def in_children(count: int, body: Callable[[int], None]) -> None:
-    children = []
-    for index in range(count):
-        if (pid := os.fork()) == 0:
-            signal.alarm(100)
-            try:
-                body(index)
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            os._exit(0)
-        children.append(pid)
-    assert [os.waitpid(pid, 0)[1] for pid in children] == [0] * count
-
-
-class UniqueId(ctypes.Structure):
-    _fields_ = [("bytes", ctypes.c_ubyte * 128)]
-
-
-def in_ranks(count: int, body: Callable[[int, ctypes.CDLL, ctypes.CDLL, c_void_p], None]) -> None:
-    nccl = ctypes.CDLL("libnccl.so.2")
-    unique = output(nccl.ncclGetUniqueId, kind=UniqueId)
-    in_children(count, lambda rank: body(rank, driver(rank), nccl, output(nccl.ncclCommInitRank, count, unique, rank)))
+from simulated_host import (
+    FLOAT32,
+    GIB,
+    NOT_READY,
+    SIMULATE,
+    SUM,
+    UniqueId,
+    download,
+    driver,
+    floats,
+    in_children,
+    in_ranks,
+    last_error,
+    launch,
+    on_host,
+    output,
+    ptx,
+    run_named_body,
+    upload,
+)
 
 
 def test_launcher_rejects_bad_descriptions() -> None:
@@ -217,7 +140,7 @@ def test_streams_and_events_keep_order() -> None:
     cuda = driver()
     first, second, idle = (output(cuda.cuStreamCreate, 1) for _ in range(3))
     event = output(cuda.cuEventCreate, 0)
-    assert launch(cuda, c_void_p(), first) == cuda.cuStreamQuery(first) == 0
+    assert launch(cuda, c_void_p(), first) == cuda.cuStreamSynchronize(first) == 0
     assert launch(cuda, c_void_p(), first) == cuda.cuEventRecord(event, first) == 0
     assert cuda.cuStreamWaitEvent(second, event, 0) == 0
     assert [cuda.cuEventQuery(event), cuda.cuStreamQuery(second), cuda.cuStreamQuery(idle)] == [NOT_READY, NOT_READY, 0]
@@ -255,11 +178,10 @@ def test_collectives_move_bytes_between_processes() -> None:
     in_ranks(3, run)
 
 
-@on_host("--mismatch", "finish=1")
+@on_host("--mismatch", "finish=1", "--gpu-lag", "0")
 def test_mismatch_blocks_the_stream_until_abort() -> None:
     def run(rank: int, cuda: ctypes.CDLL, nccl: ctypes.CDLL, comm: c_void_p) -> None:
         data = upload(cuda, floats(1, 2))
-        assert nccl.ncclSend(data, c_size_t(1), FLOAT32, 1 - rank, comm, None) == cuda.cuCtxSynchronize() == 0
         assert nccl.ncclAllReduce(data, data, c_size_t(1 + rank), FLOAT32, SUM, comm, None) == 0
         if rank == 0:
             assert cuda.cuStreamQuery(None) == NOT_READY
@@ -269,12 +191,13 @@ def test_mismatch_blocks_the_stream_until_abort() -> None:
     in_ranks(2, run)
 
 
-@on_host("--nccl-error", "0:remote")
+@on_host("--nccl-error", "0:remote", "--gpu-lag", "0")
 def test_network_error_is_asynchronous() -> None:
     def run(_: int, cuda: ctypes.CDLL, nccl: ctypes.CDLL, comm: c_void_p) -> None:
         data, state = upload(cuda, floats(1)), c_int()
         assert nccl.ncclAllReduce(data, data, c_size_t(1), FLOAT32, SUM, comm, None) == 0
         assert (nccl.ncclCommGetAsyncError(comm, byref(state)), state.value) == (0, 6)
+        assert last_error(nccl).startswith("socketProgress: Connection closed by remote peer ")
 
     in_ranks(1, run)
 
@@ -291,4 +214,4 @@ def test_two_ranks_cannot_share_a_gpu() -> None:
 
 
 if __name__ == "__main__":
-    bodies[sys.argv[1]]()
+    run_named_body()

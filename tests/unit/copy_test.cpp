@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <random>
 
+#include "tracer/copy/mirror.hpp"
 #include "tracer/inspect/mounts.hpp"
 #include "tracer/reader/catalogue.hpp"
-#include "tracer/writer/mirror.hpp"
 #include "tracer/writer/trace_writer.hpp"
 
 namespace gputrace {

@@ -4,20 +4,20 @@
 #include <random>
 
 #include "analyzers/describe/words.hpp"
-#include "analyzers/model/device_mask.hpp"
+#include "analyzers/rules/shared/device_mask.hpp"
+#include "analyzers/sources/trace_view.hpp"
 #include "tests/unit/trace_builder.hpp"
 #include "tools/attach/python_lines.hpp"
 #include "tools/report/terminal.hpp"
 #include "tracer/inspect/device_code.hpp"
-#include "tracer/reader/frames.hpp"
 #include "tracer/reader/limits.hpp"
 
 namespace gputrace {
 namespace {
 
-std::vector<wire::Device> four_gpus() {
-  std::vector<wire::Device> gpus(4);
-  for (size_t i = 0; i < gpus.size(); ++i) set_field(gpus[i].uuid, fmt::format("GPU-8932f93{}-d72c-4106", i));
+std::vector<Device> four_gpus() {
+  std::vector<Device> gpus(4);
+  for (size_t i = 0; i < gpus.size(); ++i) gpus[i].uuid = fmt::format("GPU-8932f93{}-d72c-4106", i);
   return gpus;
 }
 
@@ -187,9 +187,9 @@ TEST(Limits, AStackEndsAtACycleOrAtTheLimit) {
   wire::Id deep = 0;
   for (int depth = 0; depth < 10000; ++depth) deep = builder.define(wire::PythonFrame{.caller = deep, .file = file});
   const Trace trace = builder.build();
-  EXPECT_EQ(python_frames(trace, cycle).size(), 1U);
-  EXPECT_EQ(python_frames(trace, deep).size(), limits::kFrames);
-  EXPECT_EQ(python_frames(trace, deep).front().file.size(), limits::kFrameText);
+  EXPECT_EQ(TraceView(trace).process.stacks.python(cycle).size(), 1U);
+  EXPECT_EQ(TraceView(trace).process.stacks.python(deep).size(), limits::kFrames);
+  EXPECT_EQ(TraceView(trace).process.stacks.python(deep).front().file.size(), limits::kFrameText);
 }
 
 TEST(Limits, KeptEventsAreMergedOnceEachUpToTheLimit) {

@@ -3,8 +3,8 @@
 #include <random>
 
 #include "analyzers/describe/calls.hpp"
-#include "shim/cuda/word_scan.hpp"
 #include "tools/report/terminal.hpp"
+#include "tracer/arch/word_scan.hpp"
 #include "tracer/inspect/device_code.hpp"
 
 namespace gputrace {
@@ -55,8 +55,7 @@ TEST(WordScan, TheVectorPathAgreesWithThePortableOne) {
       word = random() % 16 == 0 ? kLowest - 2 + random() % 4 + random() % 2 * kExtent : random();
     const auto* bytes = reinterpret_cast<const char*>(words);
     const size_t count = random() % 65;
-    ASSERT_EQ(shim::words_in_range(bytes, count, kLowest, kExtent),
-              shim::words_in_range_portable(bytes, count, kLowest, kExtent));
+    ASSERT_EQ(words_in_range(bytes, count, kLowest, kExtent), words_in_range_portable(bytes, count, kLowest, kExtent));
   }
 }
 

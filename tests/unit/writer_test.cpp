@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "analyzers/sources/trace_view.hpp"
 #include "tests/unit/written_trace.hpp"
 #include "tools/report/report.hpp"
 #include "tracer/format/agreement.hpp"
@@ -29,6 +30,18 @@ TEST_F(Written, AFloodDoesNotEvictAnIdleThreadsLastCall) {
   EXPECT_EQ(read().calls.front()->thread, 1);
 }
 
+TEST_F(Written, AFloodDoesNotEvictAThreadThatSleepsWithAnEmptyChunk) {
+  Cursor asleep{}, busy{};
+  uint64_t written = 0;
+  do {
+    write_event(asleep, 1, ++written);
+    writer_.reserve(asleep, wire::kCallRing, sizeof(wire::Event) + sizeof(wire::Block));
+  } while (asleep.chunk->used != 0);
+  for (uint64_t number = 1; number <= 10000; ++number) write_event(busy, 2, written + number);
+  const Trace trace = read();
+  EXPECT_EQ(std::ranges::count(trace.calls, 1, &Event::thread), written);
+}
+
 TEST_F(Written, AReaderThatIsLappedSeesNoTornEvent) {
   const auto write = [&](const std::stop_token& stop, int32_t thread) {
     Cursor cursor{};
@@ -50,10 +63,58 @@ TEST_F(Written, AReaderThatIsLappedSeesNoTornEvent) {
 }
 
 TEST_F(Written, StacksCannotCrowdOutOtherDefinitions) {
-  while (writer_.define(wire::NativeFrame{}) != 0) {
+  while (writer_.try_define(wire::NativeFrame{}) != 0) {
   }
   EXPECT_NE(writer_.define(wire::Communicator{}), 0U);
-  EXPECT_EQ(read().header.dropped[wire::kDropStack], 1U);
+  EXPECT_EQ(read().all<wire::Communicator>().size(), 1U);
+}
+
+TEST_F(Written, AThreadThatOutsleptALapHasNoHoleInItsHistory) {
+  constexpr uint64_t kInChunk = (4096 - sizeof(wire::Chunk)) / (sizeof(wire::Event) + sizeof(wire::Block));
+  // Whenever the slow thread wakes, its chunk lies somewhere else among the busy one's.
+  for (uint64_t pause = 1; pause < 80; ++pause) {
+    Cursor slow{}, busy{};
+    const auto thread = static_cast<int32_t>(2 * pause);
+    uint64_t written = 0;
+    for (int turn = 0; turn < 8; ++turn) {
+      for (uint64_t count = 0; count < kInChunk * (1 + turn % 3); ++count) write_event(slow, thread, ++written);
+      for (uint64_t count = 1; count <= kInChunk * pause / 2; ++count) write_event(busy, thread + 1, count);
+      const Trace trace = read();
+      std::vector<uint64_t> kept;
+      for (const Event* event : trace.calls) {
+        if (event->thread == thread) kept.push_back(event->begin);
+      }
+      ASSERT_EQ(kept.back(), written);
+      ASSERT_EQ(kept.size(), written - kept.front() + 1) << "with a pause of " << pause << ", in turn " << turn;
+    }
+    writer_.release(slow, wire::kCallRing);
+    writer_.release(busy, wire::kCallRing);
+  }
+}
+
+// One record type as two releases know it.
+struct FirstForm : wire::Typed<wire::Type::kUntracedCall> {
+  uint64_t old_field;
+};
+struct GrownForm : wire::Typed<wire::Type::kUntracedCall, sizeof(FirstForm)> {
+  uint64_t old_field;
+  uint64_t new_field;
+};
+
+TEST_F(Written, ARecordCanGrowAndBothReleasesReadBothForms) {
+  writer_.define(FirstForm{{}, 1}, "first tail");
+  writer_.define(GrownForm{{}, 2, 3}, "second tail");
+  const Trace trace = read();
+  const auto as_first = trace.all<FirstForm>();
+  const auto as_grown = trace.all<GrownForm>();
+  ASSERT_EQ(as_first.size(), 2U);
+  ASSERT_EQ(as_grown.size(), 2U);
+  EXPECT_EQ(as_first[1].old_field, 2U);
+  EXPECT_EQ(as_first[1].tail, "second tail");
+  EXPECT_EQ(as_grown[0].old_field, 1U);
+  EXPECT_EQ(as_grown[0].new_field, 0U);
+  EXPECT_EQ(as_grown[0].tail, "first tail");
+  EXPECT_EQ(as_grown[1].new_field, 3U);
 }
 
 TEST_F(Written, APackKeepsTheStacksInUseAndNoOthers) {
@@ -63,8 +124,9 @@ TEST_F(Written, APackKeepsTheStacksInUseAndNoOthers) {
   Trace trace = read();
   std::ofstream(folder_ / "trace.pack") << pack_start(1) << pack_entry(trace);
   const Trace packed = find_traces({folder_ / "trace.pack"}).runs.at(0).sources.at(0).read();
-  EXPECT_EQ(native_frames(packed, packed.all<wire::Communicator>().at(0).site.native).back().address, 1U);
-  EXPECT_EQ(native_frames(packed, unused).front().address, 0U);
+  EXPECT_EQ(TraceView(packed).process.stacks.native(packed.all<wire::Communicator>().at(0).site.native).back().address,
+            1U);
+  EXPECT_EQ(TraceView(packed).process.stacks.native(unused).front().address, 0U);
 }
 
 TEST_F(Written, RandomDamageGivesAReportOrAnError) {

@@ -1,5 +1,6 @@
-// Run under the shim: kill_storm ROUNDS. In each round a child launches from three threads until it is killed at a
-// random moment. Its trace is read once while it runs, and must afterwards hold every launch that had returned.
+// Run under the shim: kill_storm ROUNDS LAUNCHES. In each round a child launches from three threads until it is killed,
+// after a random number up to LAUNCHES. Its trace is read while it runs, and must afterwards hold each thread's latest
+// launches without a hole, and count the others.
 #include <cuda_runtime_api.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -55,17 +56,18 @@ std::array<std::vector<unsigned>, kThreads + 1> whole_launches(const Trace& trac
     }
     numbers[launch.block_x].push_back(launch.grid_x);
   }
+  // The first launch on a GPU is kept outside the ring.
+  for (std::vector<unsigned>& own : numbers) {
+    if (trace.header.rings[wire::kCallRing].overwritten_records != 0 && own.size() > 1 && own[0] == 1 && own[1] != 2)
+      own.erase(own.begin());
+  }
   return numbers;
 }
 
 Trace read_trace() { return find_traces({"trace.bin"}).runs.at(0).sources.at(0).read(); }
 
-struct Tally {
-  int wrapped;
-  int lapped;
-};
-
-void kill_one(Counts& returned, std::mt19937& random, Tally& tally) {
+// Returns whether the ring had wrapped.
+bool kill_one(Counts& returned, unsigned enough, std::mt19937& random) {
   for (auto& count : returned) count = 0;
   const pid_t child = fork();
   require(child >= 0, "cannot fork");  // To kill(), -1 means every process.
@@ -76,7 +78,7 @@ void kill_one(Counts& returned, std::mt19937& random, Tally& tally) {
     syscall(SYS_wait4, child, nullptr, 0, nullptr);
   };
   try {
-    for (const unsigned enough = 1 + random() % 3000; returned[1] + returned[2] + returned[3] < enough;) {
+    while (returned[1] + returned[2] + returned[3] < enough) {
       require(waitpid(child, nullptr, WNOHANG) == 0, "the child ended by itself");
       usleep(100);
     }
@@ -95,10 +97,8 @@ void kill_one(Counts& returned, std::mt19937& random, Tally& tally) {
     const std::vector<unsigned>& own = numbers[thread];
     total += returned[thread];
     const unsigned last = own.empty() ? 0 : own.back();
-    // A thread that is held up between leaving a full chunk and writing to the next can be lapped by the others.
-    const bool lapped = wrapped && last + kInChunk / 2 <= returned[thread];
-    require(last == returned[thread] || last == returned[thread] + 1 || lapped, "a thread's last launch is lost");
-    tally.lapped += lapped;
+    require(last == returned[thread] || last == returned[thread] + 1, "a thread's last launch is lost");
+    require(own.empty() || own.size() == last - own.front() + 1, "a thread's history has a hole");
     require(std::adjacent_find(own.begin(), own.end(), std::greater_equal()) == own.end(), "launches are out of order");
     require(wrapped || own.size() == last, "a launch is lost");
   }
@@ -106,7 +106,7 @@ void kill_one(Counts& returned, std::mt19937& random, Tally& tally) {
   const uint64_t slack = wrapped ? kThreads * kInChunk : 0;
   require(trace.launches + slack >= total && trace.launches <= total + kThreads + 1 + slack, "the count is wrong");
   unlink("trace.bin");
-  tally.wrapped += wrapped;
+  return wrapped;
 }
 
 }  // namespace
@@ -115,13 +115,13 @@ void kill_one(Counts& returned, std::mt19937& random, Tally& tally) {
 int main(int, char** arguments) {
   void* shared = mmap(nullptr, sizeof(gputrace::Counts), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   std::mt19937 random(1);
-  int round = 0;
-  gputrace::Tally tally{};
+  int round = 0, wrapped = 0;
   try {
-    for (; round < atoi(arguments[1]); ++round) gputrace::kill_one(*new (shared) gputrace::Counts, random, tally);
+    for (; round < atoi(arguments[1]); ++round)
+      wrapped += gputrace::kill_one(*new (shared) gputrace::Counts, 1 + random() % atoi(arguments[2]), random);
   } catch (const std::exception& error) {
     fprintf(stderr, "round %d: %s\n", round, error.what());
     return 1;
   }
-  printf("%d %d %d\n", round, tally.wrapped, tally.lapped);
+  printf("%d %d\n", round, wrapped);
 }

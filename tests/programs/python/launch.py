@@ -16,7 +16,8 @@ def start(rank):
 
 
 ranks = [start(rank) for rank in range(size)]
-while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+goes_on = "LET_RANKS_GO_ON" in os.environ
+while None in (statuses := [rank.poll() for rank in ranks]) and (goes_on or not any(statuses)):
     time.sleep(0.02)
 if any(statuses):
     time.sleep(0.3)

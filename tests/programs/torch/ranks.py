@@ -11,7 +11,10 @@ import torch.distributed as dist
 fault = sys.argv[1]
 rank = int(os.environ["RANK"])
 torch.cuda.set_device(0 if fault == "same-gpu" else int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("nccl", timeout=datetime.timedelta(seconds=int(os.environ.get("TIMEOUT_S", 600))))
+# Without a device_id, PyTorch 2.16 would choose by LOCAL_RANK, whatever the current device is.
+device = torch.device("cuda", 0) if fault == "same-gpu" else None
+timeout = datetime.timedelta(seconds=int(os.environ.get("TIMEOUT_S", 600)))
+dist.init_process_group("nccl", timeout=timeout, device_id=device)
 net = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 4)).cuda()
 model = torch.nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(model.parameters())

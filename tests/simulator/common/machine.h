@@ -49,11 +49,12 @@ struct Machine {
   bool pageable_access = false;
   std::string state_folder;
   std::vector<KernelRule> kernel_rules;
+  int gpu_lag_milliseconds = 5;  // How long after its launch a kernel starts, unless the host waits for the GPU.
   int fault_delay = -1;  // Launches that still succeed after a fault; -1 for all until something waits or polls.
   bool mismatch_finishes_everywhere = false;
   std::vector<int> mismatch_finishes_on;
   std::vector<NcclFault> nccl_faults;
-  bool nccl_lazy_connect = false;
+  bool nccl_lazy_connect = true;
 };
 
 // Ends the process with status 2 if the description is malformed.

@@ -235,6 +235,7 @@ CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
 
 CUresult cuCtxDisablePeerAccess(CUcontext peer) {
   ENTER(kContext);
+  catch_up();  // Kernels that were launched while access was on keep it.
   REQUIRE(current_context()->peers.erase(peer), PEER_ACCESS_NOT_ENABLED);
   return CUDA_SUCCESS;
 }

@@ -64,6 +64,8 @@ CUresult copy(Side to, Side from, Extent extent, AsyncStream async = {}) {
   if (stream->capture) return submit(stream, [=] { return copy_rows(to, from, extent); });
 
   const bool host_waits = to.pageable || (!async && (to.on_host || from.on_host));
+  // CUDA may wait for the stream before it reads pageable memory. That usually saves the staging below.
+  if (from.pageable) catch_up();
   std::shared_ptr<std::vector<char>> staged;
   if (from.pageable && !host_waits && !predecessors(stream).empty()) {
     // The caller may reuse pageable memory as soon as the call returns.

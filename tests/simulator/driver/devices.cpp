@@ -1,4 +1,5 @@
 // Initialisation, device visibility and device attributes.
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -61,16 +62,30 @@ CUresult choose_visible_gpus() {
   return CUDA_SUCCESS;
 }
 
+// A driver that was only looked at can be unloaded. One in use has threads and handlers, and must stay.
+void stay_loaded() {
+  Dl_info self{};
+  if (dladdr(&status, &self)) dlopen(self.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
 int shared_memory_per_multiprocessor(int sm) {
   if (sm == 90 || sm / 10 == 10) return 228 * 1024;
   if (sm == 80) return 164 * 1024;
+  if (sm == 70) return 96 * 1024;
   return sm > 80 ? 100 * 1024 : 64 * 1024;
+}
+
+int most_shared_memory_per_block(int sm) {
+  if (sm < 70) return 48 * 1024;
+  return shared_memory_per_multiprocessor(sm) - (sm >= 80 ? 1024 : 0);
 }
 
 int threads_per_multiprocessor(int sm) {
   if (sm == 75) return 1024;
   return sm == 86 || sm == 87 || sm == 89 || sm >= 110 ? 1536 : 2048;
 }
+
+}  // namespace
 
 int attribute_of(const Gpu& gpu, CUdevice_attribute attribute) {
 #define ATTRIBUTE(name, value) \
@@ -93,7 +108,7 @@ int attribute_of(const Gpu& gpu, CUdevice_attribute attribute) {
   ATTRIBUTE(MAX_REGISTERS_PER_BLOCK, 65536);
   ATTRIBUTE(MAX_REGISTERS_PER_MULTIPROCESSOR, 65536);
   ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK, 48 * 1024);
-  ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_memory_per_multiprocessor(gpu.sm) - 1024);
+  ATTRIBUTE(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, most_shared_memory_per_block(gpu.sm));
   ATTRIBUTE(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, shared_memory_per_multiprocessor(gpu.sm));
   ATTRIBUTE(TOTAL_CONSTANT_MEMORY, 65536);
   ATTRIBUTE(MAX_PITCH, INT32_MAX);
@@ -128,8 +143,6 @@ int attribute_of(const Gpu& gpu, CUdevice_attribute attribute) {
   }
 }
 
-}  // namespace
-
 const std::vector<const Gpu*>& visible_gpus() { return visible; }
 
 CUresult initialisation_status() {
@@ -146,6 +159,7 @@ extern "C" {
 CUresult cuInit(unsigned flags) {
   if (flags != 0) return CUDA_ERROR_INVALID_VALUE;
   if (init_attempted) return status;
+  stay_loaded();
   ENTER(kNothing);
   if (init_attempted) return status;
   status = choose_visible_gpus();

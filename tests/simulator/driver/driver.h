@@ -38,6 +38,7 @@ const std::vector<const Gpu*>& visible_gpus();
 CUresult initialisation_status();
 inline bool is_device(CUdevice device) { return device >= 0 && device < static_cast<int>(visible_gpus().size()); }
 inline const Gpu& gpu_of(CUdevice device) { return *visible_gpus()[device]; }
+int attribute_of(const Gpu& gpu, CUdevice_attribute attribute);
 bool can_be_peers(const Gpu& one, const Gpu& other);
 
 CUcontext current_context();

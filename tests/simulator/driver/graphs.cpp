@@ -1,4 +1,5 @@
 // Stream capture and graphs. A graph runs its nodes one after another, in the order in which they were added.
+#include <thread>
 #include <utility>
 
 #include "driver/launch.h"
@@ -11,12 +12,26 @@ struct CUgraphNode_st {
   sim::Work work;
 };
 
+// Something of the program's that lives as long as the graphs that retain it.
+struct CUuserObject_st : std::enable_shared_from_this<CUuserObject_st> {
+  CUuserObject_st(CUhostFn function, void* argument) : destroy(function), data(argument) {}
+  // On another thread, as in CUDA, and so not under the driver's lock.
+  ~CUuserObject_st() { std::thread(destroy, data).detach(); }
+  CUuserObject_st(const CUuserObject_st&) = delete;
+  CUuserObject_st& operator=(const CUuserObject_st&) = delete;
+
+  CUhostFn destroy;
+  void* data;
+};
+
 struct CUgraph_st {
   std::deque<CUgraphNode_st> nodes;
+  std::vector<std::shared_ptr<CUuserObject_st>> user_objects;
 };
 
 struct CUgraphExec_st {
   std::deque<CUgraphNode_st> nodes;
+  std::vector<std::shared_ptr<CUuserObject_st>> user_objects;
 };
 
 namespace sim {
@@ -25,6 +40,8 @@ namespace {
 auto& captures = immortal<std::set<Capture*>>();
 auto& graphs = immortal<std::set<CUgraph>>();
 auto& executables = immortal<std::set<CUgraphExec>>();
+// One entry for each reference that the program itself holds.
+auto& user_object_references = immortal<std::multimap<CUuserObject, std::shared_ptr<CUuserObject_st>>>();
 uint64_t captures_begun = 0;
 thread_local CUstreamCaptureMode thread_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
@@ -51,6 +68,12 @@ CUresult add_node(CUgraphNode* node, CUgraph graph, Work work) {
   REQUIRE(node && graphs.contains(graph), INVALID_VALUE);
   graph->nodes.push_back({std::move(work)});
   return answer(node, &graph->nodes.back());
+}
+
+CUresult release_user_object(CUuserObject object, unsigned count) {
+  REQUIRE(count > 0 && count <= user_object_references.count(object), INVALID_VALUE);
+  for (; count > 0; --count) user_object_references.erase(user_object_references.find(object));
+  return CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -200,7 +223,7 @@ CUresult cuGraphDestroy(CUgraph graph) {
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
   ENTER(kContext);
   REQUIRE(executable && graphs.contains(graph), INVALID_VALUE);
-  return answer(executable, *executables.insert(new CUgraphExec_st{graph->nodes}).first);
+  return answer(executable, *executables.insert(new CUgraphExec_st{graph->nodes, graph->user_objects}).first);
 }
 
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
@@ -214,7 +237,7 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
   return profiled(__func__, &told, nullptr, [&] {
     REQUIRE(executables.contains(executable), INVALID_VALUE);
     TRY(resolve_stream(stream));
-    for (const CUgraphNode_st& node : executable->nodes) TRY(submit(stream, node.work));
+    for (const CUgraphNode_st& node : executable->nodes) TRY(submit_kernel(stream, node.work));
     return CUDA_SUCCESS;
   });
 }
@@ -224,6 +247,26 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
   REQUIRE(executables.erase(executable), INVALID_VALUE);
   delete executable;
   return CUDA_SUCCESS;
+}
+
+CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned count, unsigned flags) {
+  ENTER(kInit);
+  REQUIRE(object && destroy && count > 0 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, INVALID_VALUE);
+  const auto created = std::make_shared<CUuserObject_st>(destroy, data);
+  for (; count > 0; --count) user_object_references.emplace(created.get(), created);
+  return answer(object, created.get());
+}
+
+CUresult cuUserObjectRelease(CUuserObject object, unsigned count) {
+  ENTER(kInit);
+  return release_user_object(object, count);
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count, unsigned flags) {
+  ENTER(kInit);
+  REQUIRE(graphs.contains(graph) && object && count > 0, INVALID_VALUE);
+  graph->user_objects.push_back(object->shared_from_this());
+  return flags & CU_GRAPH_USER_OBJECT_MOVE ? release_user_object(object, count) : CUDA_SUCCESS;
 }
 
 }  // extern "C"

@@ -15,10 +15,17 @@ struct Parameter {
   size_t size = 0;
 };
 
+struct Kernel {
+  std::vector<Parameter> parameters;
+  int registers = 32;  // For each thread. PTX does not say.
+  int static_shared_bytes = 0;
+  int most_threads = 1024;  // For each block; less with __launch_bounds__.
+};
+
 // What one cubin or PTX file defines.
 struct Program {
   int sm = 0;
-  std::map<std::string, std::vector<Parameter>> kernels;
+  std::map<std::string, Kernel> kernels;
   std::map<std::string, size_t> variables;
 };
 

@@ -17,9 +17,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int kMaxThreadsPerBlock = 1024;
-
-thread_local Work* next_kernel_body = nullptr;
+thread_local KernelBody* next_kernel_body = nullptr;
 
 // Null unless this run of the kernel is to misbehave.
 const KernelRule* find_rule(const std::vector<const KernelRule*>& candidates) {
@@ -35,11 +33,12 @@ struct KernelRun {
   std::vector<CUdeviceptr> pointers;
   std::vector<const KernelRule*> candidate_rules;
   std::string name;  // Only with candidate rules.
-  Work body;
+  KernelBody body;
   std::optional<Clock::time_point> started;
   const KernelRule* rule = nullptr;
 
   CUresult operator()() {
+    if (body.is_aborted && body.is_aborted()) return CUDA_SUCCESS;
     if (!started) {
       started = candidate_rules.empty() ? Clock::time_point() : Clock::now();
       rule = find_rule(candidate_rules);
@@ -49,7 +48,7 @@ struct KernelRun {
       }
     }
     if (rule) TRY(misbehave());
-    return body ? body() : CUDA_SUCCESS;
+    return body.work ? body.work() : CUDA_SUCCESS;
   }
 
   CUresult misbehave() const {
@@ -72,13 +71,6 @@ struct KernelRun {
   }
 };
 
-bool is_valid(const CUlaunchConfig& shape) {
-  const uint64_t threads = uint64_t{shape.blockDimX} * shape.blockDimY * shape.blockDimZ;
-  return threads > 0 && threads <= kMaxThreadsPerBlock && shape.blockDimZ <= 64 && shape.gridDimX > 0 &&
-         shape.gridDimX <= INT32_MAX && shape.gridDimY > 0 && shape.gridDimY <= 65535 && shape.gridDimZ > 0 &&
-         shape.gridDimZ <= 65535;
-}
-
 std::string_view packed_arguments(void** extra) {
   const char* buffer = nullptr;
   size_t size = 0;
@@ -92,8 +84,8 @@ std::string_view packed_arguments(void** extra) {
 // Pointers inside structs are not followed: kernels carry stale ones that they never use.
 std::vector<CUdeviceptr> pointer_arguments(CUfunction function, void** arguments, std::string_view packed) {
   std::vector<CUdeviceptr> pointers;
-  for (size_t i = 0; i < function->parameters.size(); ++i) {
-    const Parameter& parameter = function->parameters[i];
+  for (size_t i = 0; i < function->kernel.parameters.size(); ++i) {
+    const Parameter& parameter = function->kernel.parameters[i];
     if (parameter.size != sizeof(CUdeviceptr)) continue;
     const auto value = arguments ? read_at<CUdeviceptr>({static_cast<const char*>(arguments[i]), parameter.size}, 0)
                                  : read_at<CUdeviceptr>(packed, parameter.offset);
@@ -112,6 +104,7 @@ CUresult launch(CUfunction function, const CUlaunchConfig& shape, void** argumen
   CUstream stream = shape.hStream;
   TRY(resolve_stream(stream));
   CUcontext context = stream->context;
+  if (machine().fault_delay >= 0) catch_up();  // The delay counts from the faulty launch, whatever the clock says.
   if (context->fault != CUDA_SUCCESS && context->launches_since_fault++ == machine().fault_delay) {
     return poll(context, {});
   }
@@ -121,30 +114,14 @@ CUresult launch(CUfunction function, const CUlaunchConfig& shape, void** argumen
     resolve_function(function, context);
     work = listener->time_kernel(std::move(work), function->name.c_str(), context->device, stream->id);
   }
-  TRY(submit(stream, std::move(work)));
+  TRY(submit_kernel(stream, std::move(work)));
   return launches_block() && !stream->capture ? wait_for_stream(stream) : CUDA_SUCCESS;
-}
-
-int default_attribute(CUfunction function, CUfunction_attribute attribute) {
-  switch (attribute) {
-    case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
-      return kMaxThreadsPerBlock;
-    case CU_FUNC_ATTRIBUTE_NUM_REGS:
-      return 32;
-    case CU_FUNC_ATTRIBUTE_PTX_VERSION:
-    case CU_FUNC_ATTRIBUTE_BINARY_VERSION:
-      return function->sm;
-    case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
-      return 48 * 1024;
-    default:
-      return 0;
-  }
 }
 
 }  // namespace
 
-void set_next_kernel_body(Work body) {
-  delete std::exchange(next_kernel_body, body ? new Work(std::move(body)) : nullptr);
+void set_next_kernel_body(KernelBody body) {
+  delete std::exchange(next_kernel_body, body.work ? new KernelBody(std::move(body)) : nullptr);
 }
 
 CUresult prepare_kernel(Work& work, CUcontext context, CUfunction function, const CUlaunchConfig& shape,
@@ -152,8 +129,9 @@ CUresult prepare_kernel(Work& work, CUcontext context, CUfunction function, cons
   TRY(resolve_function(function, context));
   REQUIRE(function->context == context, INVALID_HANDLE);
   const std::string_view packed = packed_arguments(extra);
-  REQUIRE(is_valid(shape) && !(arguments && packed.data()), INVALID_VALUE);
-  REQUIRE(arguments || packed.data() || function->parameters.empty(), INVALID_VALUE);
+  TRY(check_launch_limits(function, shape));
+  REQUIRE(!(arguments && packed.data()), INVALID_VALUE);
+  REQUIRE(arguments || packed.data() || function->kernel.parameters.empty(), INVALID_VALUE);
   KernelRun run{pointer_arguments(function, arguments, packed)};
   for (const KernelRule& rule : machine().kernel_rules) {
     if (rule.gpu >= 0 && rule.gpu != gpu_of(context->device).index) continue;
@@ -183,7 +161,13 @@ CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned grid_x, unsigne
   const CUlaunchConfig shape{grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream};
   const cuLaunchCooperativeKernel_params told{function, grid_x,  grid_y,       grid_z, block_x,
                                               block_y,  block_z, shared_bytes, stream, arguments};
-  return profiled(__func__, &told, function, [&] { return launch(function, shape, arguments, {}); });
+  return profiled(__func__, &told, function, [&] {
+    CUstream resolved = stream;
+    TRY(resolve_stream(resolved));
+    TRY(resolve_function(function, resolved->context));
+    TRY(check_cooperative_limit(function, shape));
+    return launch(function, shape, arguments, {});
+  });
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* shape, CUfunction function, void** arguments, void** extra) {
@@ -192,44 +176,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* shape, CUfunction function, void
     REQUIRE(shape, INVALID_VALUE);
     return launch(function, *shape, arguments, extra);
   });
-}
-
-CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
-  ENTER(kInit);
-  TRY(resolve_function(function, current_context()));
-  return answer(value, function->attributes.emplace(attribute, default_attribute(function, attribute)).first->second);
-}
-
-CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  ENTER(kInit);
-  TRY(resolve_function(function, current_context()));
-  function->attributes[attribute] = value;
-  return CUDA_SUCCESS;
-}
-
-CUresult cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel kernel, CUdevice) {
-  return cuFuncGetAttribute(value, attribute, reinterpret_cast<CUfunction>(kernel));
-}
-
-CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice) {
-  return cuFuncSetAttribute(reinterpret_cast<CUfunction>(kernel), attribute, value);
-}
-
-CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache) {
-  ENTER(kInit);
-  return resolve_function(function, current_context());
-}
-
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, CUfunction function, int block_size, size_t,
-                                                              unsigned) {
-  ENTER(kInit);
-  TRY(resolve_function(function, current_context()));
-  REQUIRE(block_size > 0, INVALID_VALUE);
-  return answer(blocks, std::min(kMaxThreadsPerBlock / block_size, 16));
-}
-
-CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function, int block_size, size_t shared) {
-  return cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, block_size, shared, 0);
 }
 
 }  // extern "C"

@@ -10,7 +10,7 @@ struct CUfunc_st {
   CUcontext context = nullptr;
   int sm = 0;
   const std::string& name;
-  const std::vector<sim::Parameter>& parameters;
+  const sim::Kernel& kernel;
   std::map<CUfunction_attribute, int> attributes;
 };
 
@@ -22,6 +22,11 @@ CUresult resolve_function(CUfunction& function, CUcontext context);
 // launch.cpp
 CUresult prepare_kernel(Work& work, CUcontext context, CUfunction function, const CUlaunchConfig& shape,
                         void** arguments, void** extra);
-void set_next_kernel_body(Work body);
+void set_next_kernel_body(KernelBody body);
+
+// limits.cpp
+CUresult check_launch_limits(CUfunction function, const CUlaunchConfig& shape);
+// A cooperative launch needs all of its blocks to run at once.
+CUresult check_cooperative_limit(CUfunction function, const CUlaunchConfig& shape);
 
 }  // namespace sim

@@ -287,7 +287,18 @@ CUresult cuKernelGetParamInfo(CUkernel kernel, size_t index, size_t* offset, siz
   TRY(any_program_of(kernel->library, program));
   const auto found = program->kernels.find(kernel->name);
   REQUIRE(found != program->kernels.end(), NOT_FOUND);
-  return describe_parameter(found->second, index, offset, size);
+  return describe_parameter(found->second.parameters, index, offset, size);
+}
+
+extern "C" CUresult cuKernelGetParamCount(CUkernel kernel, size_t* count) {
+  ENTER(kInit);
+  REQUIRE(machine().driver_version >= 13020, NOT_SUPPORTED);
+  REQUIRE(kernels.contains(kernel), INVALID_HANDLE);
+  const Program* program = nullptr;
+  TRY(any_program_of(kernel->library, program));
+  const auto found = program->kernels.find(kernel->name);
+  REQUIRE(found != program->kernels.end(), NOT_FOUND);
+  return answer(count, found->second.parameters.size());
 }
 
 CUresult cuKernelGetLibrary(CUlibrary* library, CUkernel kernel) {
@@ -309,7 +320,14 @@ CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, s
   ENTER(kInit);
   REQUIRE(machine().driver_version >= 12040, NOT_SUPPORTED);
   REQUIRE(functions.contains(function), INVALID_HANDLE);
-  return describe_parameter(function->parameters, index, offset, size);
+  return describe_parameter(function->kernel.parameters, index, offset, size);
+}
+
+extern "C" CUresult cuFuncGetParamCount(CUfunction function, size_t* count) {
+  ENTER(kInit);
+  REQUIRE(machine().driver_version >= 13020, NOT_SUPPORTED);
+  REQUIRE(functions.contains(function), INVALID_HANDLE);
+  return answer(count, function->kernel.parameters.size());
 }
 
 CUresult cuFuncGetModule(CUmodule* module, CUfunction function) {

@@ -32,6 +32,7 @@ bool is_policy(CUmemPool_attribute attribute) { return attribute < CU_MEMPOOL_AT
 
 CUresult allocate_from(CUmemoryPool pool, CUdeviceptr* address, size_t size) {
   if (size == 0) return answer(address, 0);
+  catch_up();  // A pool reuses what was freed earlier in stream order, even if the GPU has not got there yet.
   TRY(allocate(address, size, MemoryKind::kPool, nullptr, pool->device));
   find_region(*address)->pool = pool;
   pool->used += size;

@@ -32,23 +32,58 @@ class Cubin {
   Elf64_Ehdr header_;
 };
 
-std::vector<Parameter> read_parameter_records(std::string_view records) {
+// One record of a .nv.info section.
+struct Attribute {
+  char kind;
+  std::string_view value;
+};
+
+std::vector<Attribute> read_attributes(std::string_view records) {
   constexpr char kSizedFormat = 4;
-  constexpr char kPackedParameter = 0x17;
-  constexpr char kLargeParameter = 0x45;
-  std::vector<Parameter> parameters;
+  std::vector<Attribute> attributes;
   for (size_t at = 0; at + 4 <= records.size();) {
-    const char attribute = records[at + 1];
     const size_t length = records[at] == kSizedFormat ? read_at<uint16_t>(records, at + 2) : 0;
-    if (length >= 12 && (attribute == kPackedParameter || attribute == kLargeParameter)) {
-      const size_t ordinal = read_at<uint16_t>(records, at + 8);
-      const auto word = read_at<uint32_t>(records, at + 12);
-      parameters.resize(std::max(parameters.size(), ordinal + 1));
-      parameters[ordinal] = {read_at<uint16_t>(records, at + 10), attribute == kPackedParameter ? word >> 18 : word};
-    }
+    attributes.push_back({records[at + 1], slice(records, at + 4, length)});
     at += 4 + length;
   }
-  return parameters;
+  return attributes;
+}
+
+void read_kernel_attributes(std::string_view records, Kernel& kernel) {
+  constexpr char kMostThreads = 0x05;
+  constexpr char kPackedParameter = 0x17;
+  constexpr char kLargeParameter = 0x45;
+  for (const auto& [kind, value] : read_attributes(records)) {
+    if (value.size() < 12) continue;
+    if (kind == kMostThreads) {
+      kernel.most_threads = read_at<int>(value, 0) * read_at<int>(value, 4) * read_at<int>(value, 8);
+    } else if (kind == kPackedParameter || kind == kLargeParameter) {
+      const size_t ordinal = read_at<uint16_t>(value, 4);
+      const auto word = read_at<uint32_t>(value, 8);
+      kernel.parameters.resize(std::max(kernel.parameters.size(), ordinal + 1));
+      kernel.parameters[ordinal] = {read_at<uint16_t>(value, 6), kind == kPackedParameter ? word >> 18 : word};
+    }
+  }
+}
+
+// The section that all kernels share gives each count with the index of the kernel's symbol.
+void read_register_counts(const Cubin& cubin, const Elf64_Shdr& info, Program& program) {
+  constexpr char kRegisterCount = 0x2f;
+  const Elf64_Shdr table = cubin.section(info.sh_link);
+  for (const auto& [kind, value] : read_attributes(cubin.contents(info))) {
+    if (kind != kRegisterCount) continue;
+    const auto symbol = read_at<Elf64_Sym>(cubin.contents(table), read_at<uint32_t>(value, 0) * sizeof(Elf64_Sym));
+    const auto kernel = program.kernels.find(std::string(cubin.string(table.sh_link, symbol.st_name)));
+    if (kernel != program.kernels.end()) kernel->second.registers = read_at<int>(value, 4);
+  }
+}
+
+void read_shared_size(const std::string& kernel_name, const Elf64_Shdr& section, Program& program) {
+  // From sm_90 on, the section includes what the system reserves in every block.
+  const int reserved = program.sm >= 90 ? 1024 : 0;
+  const auto kernel = program.kernels.find(kernel_name);
+  if (kernel == program.kernels.end()) return;
+  kernel->second.static_shared_bytes = std::max(static_cast<int>(section.sh_size) - reserved, 0);
 }
 
 void read_variables(const Cubin& cubin, const Elf64_Shdr& table, Program& program) {
@@ -160,13 +195,23 @@ std::string_view cubin_section(std::string_view bytes, std::string_view name) {
 
 void read_cubin(std::string_view bytes, Program& program) {
   constexpr std::string_view kInfoPrefix = ".nv.info.";
+  constexpr std::string_view kSharedPrefix = ".nv.shared.";
   const Cubin cubin(bytes);
   for (size_t i = 0; i < cubin.section_count(); ++i) {
     const Elf64_Shdr section = cubin.section(i);
     const std::string_view name = cubin.name(section);
     if (section.sh_type == SHT_SYMTAB) read_variables(cubin, section, program);
     if (name.starts_with(kInfoPrefix)) {
-      program.kernels.emplace(name.substr(kInfoPrefix.size()), read_parameter_records(cubin.contents(section)));
+      read_kernel_attributes(cubin.contents(section), program.kernels[std::string(name.substr(kInfoPrefix.size()))]);
+    }
+  }
+  // Now that all kernels are known.
+  for (size_t i = 0; i < cubin.section_count(); ++i) {
+    const Elf64_Shdr section = cubin.section(i);
+    const std::string_view name = cubin.name(section);
+    if (name == ".nv.info") read_register_counts(cubin, section, program);
+    if (name.starts_with(kSharedPrefix)) {
+      read_shared_size(std::string(name.substr(kSharedPrefix.size())), section, program);
     }
   }
 }
@@ -175,7 +220,7 @@ void read_ptx(std::string_view text, Program& program) {
   PtxWords words(text);
   for (std::string_view word = words.next(); !word.empty(); word = words.next()) {
     if (word == ".entry") {
-      auto& parameters = program.kernels[std::string(words.next())];
+      auto& parameters = program.kernels[std::string(words.next())].parameters;
       if (words.next() == "(") parameters = read_parameter_list(words);
     } else if (word == ".global" || word == ".const") {
       const Declaration declared = read_declaration(words);

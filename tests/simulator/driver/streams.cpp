@@ -55,6 +55,13 @@ CUresult submit(CUstream stream, Work work) {
   return CUDA_SUCCESS;
 }
 
+CUresult submit_kernel(CUstream stream, Work work) {
+  if (stream->capture) return capture_work(stream, std::move(work));
+  TRY(refuse_if_capturing(stream));
+  enqueue_late(stream, std::move(work));
+  return CUDA_SUCCESS;
+}
+
 CUresult submit_host_function(CUstream stream, std::function<void()> function) {
   // On a thread of its own, because it may block and the scheduler holds the driver's lock.
   return submit(stream, [function = std::move(function), returned = std::shared_ptr<std::atomic<bool>>()]() mutable {

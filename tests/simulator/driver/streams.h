@@ -21,6 +21,7 @@ struct QueuedWork {
   std::vector<Ticket> after;
   Work work;
   Ticket done;
+  std::chrono::steady_clock::time_point launched;  // Set only for work that starts late.
 };
 
 // For each stream of a capture, how many of its nodes are known to come before some point.
@@ -60,10 +61,15 @@ void destroy_streams_of(CUcontext context);
 CUresult resolve_stream(CUstream& stream);
 // Queues the work, or adds it to the graph that the stream is capturing.
 CUresult submit(CUstream stream, Work work);
+// The same for a kernel, which the GPU starts some time after its launch.
+CUresult submit_kernel(CUstream stream, Work work);
 CUresult submit_host_function(CUstream stream, std::function<void()> function);
 
 // scheduler.cpp. The waits release the driver's lock meanwhile, and return the context's fault if it has one.
 Ticket enqueue(CUstream stream, Work work, const Ticket& after = nullptr);
+void enqueue_late(CUstream stream, Work work);
+// Lets the GPUs make up their lag: all that was launched so far, and need not wait for anything else, runs now.
+void catch_up();
 // All that work queued on the stream now would have to wait for.
 std::vector<Ticket> predecessors(CUstream stream);
 void drop_work_of(CUcontext context);

@@ -4,6 +4,7 @@
 
 #include "common/ledger.h"
 #include "driver/memory.h"
+#include "driver/streams.h"
 
 namespace sim {
 namespace {
@@ -146,6 +147,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericA
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
   ENTER(kInit);
   REQUIRE(mapped_at.contains(address) && bytes_of(address, size), INVALID_VALUE);
+  catch_up();  // The call is documented as synchronous "for most use cases".
   for (const CUdeviceptr end = address + size; address < end;) {
     Physical* physical = mapped_at[address];
     if (physical->handles > 0) TRY(give_file(*physical));

@@ -30,8 +30,16 @@ BLAS_ROUTINES = """asum axpy casum cnrm2 copy dgmm dot dotc dotu drot dscal geam
 BLAS_OTHERS = """Create Destroy DotEx GemmEx GemmBatchedEx GemmStridedBatchedEx GetMathMode GetMatrixAsync
     GetPointerMode GetStream GetVectorAsync Icamax Icamin Idamax Idamin Isamax Isamin Izamax Izamin SetAtomicsMode
     SetEmulationStrategy SetEnvironmentMode SetMathMode SetMatrixAsync SetPointerMode SetStream SetVectorAsync
-    SetWorkspace GetVersion"""
+    SetSmCountTarget SetWorkspace GetVersion"""
+BLAS_EMULATION_SETTINGS = """EmulationSpecialValuesSupport FixedPointEmulationMantissaBitOffset
+    FixedPointEmulationMantissaControl FixedPointEmulationMaxMantissaBitCount"""
 BLAS_LT_OBJECTS = ["MatmulDesc", "MatmulPreference", "MatrixLayout"]
+
+# What NCCL has gained from the release that the project builds with to 2.32, as far as PyTorch imports it.
+NEWER_NCCL_CALLS = """AllGatherConfig AllReduceConfig AlltoAllConfig BroadcastConfig GatherConfig ReduceConfig
+    ReduceScatterConfig ScatterConfig CommGetUniqueId CommGrow CommMemStats CommResume CommSuspend PutSignal Signal
+    WaitSignal WinGetUserPtr GetLsaMultimemDevicePointer GetMultimemDeviceLeInfo GetPeerDeviceLeInfo
+    GetPeerDevicePointer SetEncryption"""
 
 # Sixteen words cover the arguments of every function that takes a stream, so one wrapper fits them all.
 WORDS = ", ".join(f"long w{i}" for i in range(16))
@@ -67,6 +75,8 @@ def driver(typedefs: str) -> Library:
     header = Path(typedefs).read_text()
     forms = set(re.findall(r"\*\s*PFN_(cu\w+?)_v(\d+)(_pt..)?\)", header))
     forms |= {("cuProfilerStart", "4000", ""), ("cuProfilerStop", "4000", "")}
+    # Newer than the header that the project builds with.
+    forms |= {("cuFuncGetParamCount", "13020", ""), ("cuKernelGetParamCount", "13020", "")}
     versions = defaultdict(list)
     for name, version, suffix in forms:
         if not suffix:
@@ -90,6 +100,7 @@ def runtime(real_library: str) -> Library:
 
 def nccl(real_library: str) -> Library:
     names = {name for name in defined_symbols("-D", real_library) if name.startswith(("nccl", "pnccl"))}
+    names |= {prefix + call for prefix, call in product(["nccl", "pnccl"], NEWER_NCCL_CALLS.split())}
     return Library(
         names, NCCL_INVALID_USAGE, {name: name[1:] for name in names if name[0] == "p" and name[1:] in names}
     )
@@ -102,6 +113,7 @@ def nvml(header: str) -> Library:
 
 def cublas(_: str) -> Library:
     stems = [letter + routine for letter, routine in product("SDCZ", BLAS_ROUTINES.split())] + BLAS_OTHERS.split()
+    stems += [verb + setting for verb, setting in product(["Get", "Set"], BLAS_EMULATION_SETTINGS.split())]
     endings = ["", "_v2", "_64", "_v2_64"]
     return Library({f"cublas{stem}{ending}" for stem, ending in product(stems, endings)}, CUBLAS_SUCCESS)
 
@@ -109,6 +121,7 @@ def cublas(_: str) -> Library:
 def cublas_lt(_: str) -> Library:
     stems = [thing + verb for thing, verb in product(BLAS_LT_OBJECTS, ["Create", "Destroy", "SetAttribute"])]
     stems += ["Create", "Destroy", "GetVersion", "Matmul", "MatmulAlgoGetHeuristic"]
+    stems += ["MatmulAlgoCheck", "MatmulAlgoConfigGetAttribute", "MatmulAlgoConfigSetAttribute", "MatmulAlgoInit"]
     return Library({f"cublasLt{stem}" for stem in stems}, CUBLAS_SUCCESS)
 
 

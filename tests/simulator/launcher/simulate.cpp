@@ -38,6 +38,7 @@ constexpr Option kOptions[] = {
     {"--private-runtime", "SIMULATE_PRIVATE_RUNTIME", Form::kSwitch, ""},
     {"--kernel", "SIMULATE_KERNEL", Form::kRepeated,
      "NAME:slow=MS|hang|assert|illegal-address|ecc[:nth=N][:gpu=INDEX]"},
+    {"--gpu-lag", "SIMULATE_GPU_LAG", Form::kValue, "MILLISECONDS"},
     {"--fault-delay", "SIMULATE_FAULT_DELAY", Form::kValue, "LAUNCHES"},
     {"--mismatch", "SIMULATE_MISMATCH", Form::kValue, "hang|finish|finish=RANK,..."},
     {"--nccl-error", "SIMULATE_NCCL_ERROR", Form::kRepeated, "RANK:system|remote[:NTH]"},

@@ -3,6 +3,7 @@
 
 #include <nccl.h>
 
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <set>
@@ -13,6 +14,8 @@
 #include "nccl/fabric.h"
 
 namespace sim {
+
+constexpr size_t kBufferSize = size_t{16} << 20;  // Of the GPU memory that NCCL takes for each communicator.
 
 // Device memory from the virtual-memory API, which NCCL uses for its own buffers.
 struct Mapping {
@@ -34,8 +37,13 @@ struct ncclComm : std::enable_shared_from_this<ncclComm> {
   std::atomic<int> background_jobs = 0;
   std::atomic<bool> aborted = false;
   std::atomic<bool> revoked = false;
+  std::atomic<int> interruptions = 0;  // Each ends the kernels and waits that are under way.
   bool finalized = false;
+  bool ended = false;  // Destroyed or aborted, though perhaps not yet freed.
+  bool suspended = false;
+  std::shared_ptr<char> graph_token = std::make_shared<char>();
   uint64_t shrinks = 0;
+  uint64_t growths = 0;
   int kernels_started = 0;
   int reductions_created = 0;
   std::set<int> custom_reductions;
@@ -63,7 +71,9 @@ enum class Kind {
   kGather,
   kScatter,
   kSend,
-  kRecv
+  kRecv,
+  kSignal,
+  kWaitSignal
 };
 
 struct Operation {
@@ -79,17 +89,36 @@ struct Operation {
   bool is_point_to_point() const { return kind == Kind::kSend || kind == Kind::kRecv; }
   bool reduces() const { return kind <= Kind::kReduceScatter; }
   size_t bytes() const;
+  std::string name() const;  // As NCCL's messages give it.
 };
 
 // errors.cpp. Returns the error, keeping the text for ncclGetLastError.
 ncclResult_t complain(ncclResult_t error, const std::string& text);
-ncclResult_t from_cuda(int result);
-
-// setup.cpp
-ncclResult_t check_ready(ncclComm_t comm);
-// For the host's waits on other ranks. Fails if the communicator is aborted meanwhile.
-ncclResult_t wait_until_all_reach(const ncclComm& comm, std::atomic<uint64_t> Member::*counter, uint64_t value);
+ncclResult_t from_cuda(cudaError_t result);
+ncclResult_t from_cuda(CUresult result);
+ncclResult_t check_pointer(const void* pointer, const std::string& call, const char* name);
 ncclResult_t raise_network_error(const ncclComm& comm, bool remote);
+
+// communicators.cpp: which ones exist, and in what state.
+Communicator new_communicator(uint64_t identity, int rank, int size, int device, bool blocking);
+Communicator find_communicator(ncclComm_t handle);
+// Returns all of this process's ranks in the communicator if this was the last of them to end, and otherwise none.
+std::vector<Communicator> mark_ended(const Communicator& comm);
+void forget_communicator(ncclComm_t handle);
+ncclResult_t check_exists(ncclComm_t comm, const std::string& call);
+ncclResult_t check_ready(ncclComm_t comm, const std::string& call);
+
+// meetings.cpp: the host's waits for other ranks. They fail if the communicator is aborted or revoked meanwhile.
+void sleep_until(const std::function<bool()>& condition);
+ncclResult_t wait_until_all_reach(const ncclComm& comm, std::atomic<uint64_t> Member::*counter, uint64_t value);
+ncclResult_t meet_all_ranks(const ncclComm& comm);
+// In two steps, because one thread may speak for several ranks.
+void offer_connections(const ncclComm& comm, const std::vector<Operation>& operations);
+ncclResult_t wait_for_connections(const ncclComm& comm, const std::vector<Operation>& operations);
+
+// teardown.cpp
+void interrupt(ncclComm& comm);
+void wait_for_launches(const ncclComm& comm);
 
 // groups.cpp
 void begin_group();
@@ -107,7 +136,7 @@ void release_resources(ncclComm& comm);
 ncclResult_t launch(const Communicator& comm, const std::vector<Operation>& operations);
 
 // kernel.cpp: what the GPU would do.
-Work make_kernel_body(Communicator comm, std::vector<Operation> operations);
+KernelBody make_kernel_body(const Communicator& comm, std::vector<Operation> operations, bool captured);
 
 // reductions.cpp. Combines equally long parts, one from each rank.
 void reduce(const Operation& operation, const std::vector<std::vector<char>>& parts, char* output);

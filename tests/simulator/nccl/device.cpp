@@ -12,7 +12,6 @@ namespace sim {
 namespace {
 
 constexpr size_t kGranularity = 2 * kMiB;
-constexpr size_t kBufferSize = 16 * kMiB;
 
 template <class Function>
 Function entry_point(const char* name, unsigned version) {
@@ -109,7 +108,8 @@ const void* kernel_for(const Operation& operation) {
   return operation.is_point_to_point() ? send_recv : generic;
 }
 
-ncclResult_t launch_kernel(const Communicator& comm, const std::vector<Operation>& operations, cudaStream_t stream) {
+ncclResult_t launch_kernel(const Communicator& comm, const std::vector<Operation>& operations, cudaStream_t stream,
+                           bool capturing) {
   cudaFunction_t function = nullptr;
   TRY_CUDA(cudaGetFuncBySymbol(&function, kernel_for(operations[0])));
   // Shorter than the kernel's declared parameter, as NCCL's usually is.
@@ -124,9 +124,9 @@ ncclResult_t launch_kernel(const Communicator& comm, const std::vector<Operation
   size_t size = sizeof arguments;
   void* extra[] = {CU_LAUNCH_PARAM_BUFFER_POINTER, &arguments, CU_LAUNCH_PARAM_BUFFER_SIZE, &size, CU_LAUNCH_PARAM_END};
   const CUlaunchConfig shape{2, 1, 1, 512, 1, 1, 0, stream};
-  back_door().set_next_kernel_body(make_kernel_body(comm, operations));
+  back_door().set_next_kernel_body(make_kernel_body(comm, operations, capturing));
   const CUresult result = cu().LaunchKernelEx(&shape, function, nullptr, extra);
-  back_door().set_next_kernel_body(nullptr);
+  back_door().set_next_kernel_body({});
   return from_cuda(result);
 }
 
@@ -212,11 +212,12 @@ ncclResult_t launch(const Communicator& comm, const std::vector<Operation>& oper
     bool also_capturing = false;
     TRY(is_capturing(operation.stream, also_capturing));
     REQUIRE(also_capturing == capturing, InvalidUsage,
-            "Streams given to a communicator within a NCCL group must either be all uncaptured or all captured.");
+            "Streams given to a communicator within a NCCL group must either be all uncaptured or all captured by the "
+            "same graph.");
     TRY(make_wait(stream, operation.stream));
   }
   if (!capturing) TRY_CUDA(cudaStreamWaitEvent(stream, comm->last_launch, 0));
-  TRY(launch_kernel(comm, operations, stream));
+  TRY(launch_kernel(comm, operations, stream, capturing));
   if (!capturing) TRY_CUDA(cudaEventRecord(comm->last_launch, stream));
   for (cudaStream_t other : others) TRY(make_wait(other, stream));
   TRY_CUDA(cudaEventRecord(comm->proxy_event, comm->proxy_stream));
@@ -227,7 +228,9 @@ ncclResult_t launch(const Communicator& comm, const std::vector<Operation>& oper
 extern "C" {
 
 ncclResult_t ncclMemAlloc(void** pointer, size_t size) {
-  REQUIRE(pointer && size, InvalidArgument, "ncclMemAlloc : invalid argument");
+  if (!pointer) return ncclInvalidArgument;
+  *pointer = nullptr;
+  if (size == 0) return ncclSuccess;
   int device = 0;
   TRY_CUDA(cudaFree(nullptr));
   TRY_CUDA(cudaGetDevice(&device));

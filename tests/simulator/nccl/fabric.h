@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstring>
+#include <cstdint>
 
 #include "common/shared_file.h"
 
@@ -31,6 +31,7 @@ struct Member {
   std::atomic<int> claimed;
   std::atomic<uint64_t> setup_stage;
   std::atomic<uint64_t> connected;
+  std::atomic<uint64_t> meetings;
   int pid;
   int node;
   int buffer_file;
@@ -41,36 +42,34 @@ struct Member {
   Signature signatures[2];
 };
 
-// A byte queue from one rank to another. A send that fits into it finishes without a receiver.
+// One direction between two ranks. As in one of NCCL's channels, a message is cut into chunks and there are eight
+// slots for them: a send finishes without its receiver only if it fits into the slots that are free.
 class Pipe {
  public:
-  static constexpr size_t kCapacity = size_t{256} * 1024;
+  static constexpr size_t kSlots = 8;
+  static constexpr size_t kNvlinkChunk = size_t{512} * 1024;
+  static constexpr size_t kOtherChunk = size_t{128} * 1024;
 
-  size_t readable() const { return written_ - read_; }
-  size_t writable() const { return kCapacity - readable(); }
+  struct Slot {
+    size_t message_size;
+    size_t size;
+    char bytes[kNvlinkChunk];
+  };
 
-  void write(const void* from, size_t size) {
-    const size_t start = written_ % kCapacity;
-    const size_t first = std::min(size, kCapacity - start);
-    std::memcpy(bytes_ + start, from, first);
-    std::memcpy(bytes_, static_cast<const char*>(from) + first, size - first);
-    written_ += size;
-  }
+  // Each is null if the other end has to move first.
+  Slot* free_slot() { return written_ - read_ < kSlots ? &slots_[written_ % kSlots] : nullptr; }
+  const Slot* filled_slot() const { return written_ > read_ ? &slots_[read_ % kSlots] : nullptr; }
+  void publish() { ++written_; }
+  void consume() { ++read_; }
 
-  void read(void* to, size_t size) {
-    const size_t start = read_ % kCapacity;
-    const size_t first = std::min(size, kCapacity - start);
-    std::memcpy(to, bytes_ + start, first);
-    std::memcpy(static_cast<char*>(to) + first, bytes_, size - first);
-    read_ += size;
-  }
-
-  void discard(size_t size) { read_ += size; }
+  std::atomic<bool> sender_connected;
+  std::atomic<bool> receiver_connected;
+  std::atomic<int64_t> signals;  // Sent and not yet waited for.
 
  private:
   std::atomic<uint64_t> written_;
   std::atomic<uint64_t> read_;
-  char bytes_[kCapacity];
+  Slot slots_[kSlots];
 };
 
 enum class Lane { kCollective, kPointToPoint };
@@ -92,11 +91,13 @@ class Fabric {
     return header_;
   }
 
-  // False if another rank gave a different number.
-  bool agree_on_size() {
+  // The number of ranks that the first one to arrive gave.
+  int agree_on_size() {
     int size = 0;
-    return header_->ranks.compare_exchange_strong(size, ranks_) || size == ranks_;
+    return header_->ranks.compare_exchange_strong(size, ranks_) ? ranks_ : size;
   }
+
+  size_t bytes() const { return sizeof(Header) + sizeof(Pipe) * 2 * ranks_ * ranks_; }
 
   Member& member(int rank) const { return header_->members[rank]; }
 
@@ -114,8 +115,6 @@ class Fabric {
     std::atomic<int> ranks;
     Member members[kMaxRanks];
   };
-
-  size_t bytes() const { return sizeof(Header) + sizeof(Pipe) * 2 * ranks_ * ranks_; }
 
   Header* header_ = nullptr;
   int ranks_ = 0;

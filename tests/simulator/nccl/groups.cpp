@@ -1,7 +1,6 @@
 // Groups. Every call is part of one, and nothing happens until the outermost ends.
 #include <utility>
 
-#include "common/machine.h"
 #include "nccl/communicator.h"
 
 namespace sim {
@@ -49,21 +48,10 @@ ncclResult_t run_setups(const std::vector<Setup>& setups) {
   return result;
 }
 
-// The first collective blocks the host until every rank has called one.
-ncclResult_t connect_lazily(const std::vector<Batch>& batches) {
-  std::vector<const ncclComm*> connecting;
-  for (const Batch& batch : batches) {
-    if (std::ranges::all_of(batch.operations, &Operation::is_point_to_point)) continue;
-    batch.comm->fabric.member(batch.comm->rank).connected = 1;
-    connecting.push_back(batch.comm.get());
-  }
-  for (const ncclComm* comm : connecting) TRY(wait_until_all_reach(*comm, &Member::connected, 1));
-  return ncclSuccess;
-}
-
 ncclResult_t run(const Group& group) {
   TRY(run_setups(group.setups));
-  if (machine().nccl_lazy_connect) TRY(connect_lazily(group.batches));
+  for (const Batch& batch : group.batches) offer_connections(*batch.comm, batch.operations);
+  for (const Batch& batch : group.batches) TRY(wait_for_connections(*batch.comm, batch.operations));
   for (const Batch& batch : group.batches) TRY(launch(batch.comm, batch.operations));
   return ncclSuccess;
 }

@@ -9,43 +9,47 @@ bool finishes_despite_mismatch(int rank) {
   return machine().mismatch_finishes_everywhere || std::ranges::count(machine().mismatch_finishes_on, rank) > 0;
 }
 
-// One message through a pipe: its length, then its bytes.
+size_t chunk_size(const ncclComm& comm, int peer) {
+  const bool nvlink = machine().peer_access && comm.fabric.member(peer).node == machine().node;
+  return nvlink ? Pipe::kNvlinkChunk : Pipe::kOtherChunk;
+}
+
+// One message through a pipe.
 struct Transfer {
   Pipe* pipe = nullptr;
   bool sends = false;
   char* data = nullptr;
   size_t size = 0;
+  size_t chunk = 0;
   bool tolerates_mismatch = false;
-  bool started = false;
-  size_t length = 0;  // The sender's size.
   size_t moved = 0;
 
   // True when it is over.
   bool advance() { return sends ? send() : receive(); }
 
   bool send() {
-    if (!started) {
-      if (pipe->writable() < sizeof size) return false;
-      pipe->write(&size, sizeof size);
-      started = true;
+    while (Pipe::Slot* slot = pipe->free_slot()) {
+      const size_t part = std::min(size - moved, chunk);
+      slot->message_size = size;
+      slot->size = part;
+      if (part) std::memcpy(slot->bytes, data + moved, part);
+      pipe->publish();
+      moved += part;
+      if (moved == size) return true;
     }
-    const size_t part = std::min(size - moved, pipe->writable());
-    if (part) pipe->write(data + moved, part);
-    return (moved += part) == size;
+    return false;
   }
 
   bool receive() {
-    if (!started) {
-      if (pipe->readable() < sizeof length) return false;
-      pipe->read(&length, sizeof length);
-      started = true;
+    while (const Pipe::Slot* slot = pipe->filled_slot()) {
+      const size_t sent = slot->message_size;
+      if (sent != size && !tolerates_mismatch) return false;
+      if (moved < size) std::memcpy(data + moved, slot->bytes, std::min(slot->size, size - moved));
+      moved += slot->size;
+      pipe->consume();
+      if (moved == sent) return true;
     }
-    if (length != size && !tolerates_mismatch) return false;
-    const size_t part = std::min(length - moved, pipe->readable());
-    const size_t kept = moved < size ? std::min(part, size - moved) : 0;
-    if (kept) pipe->read(data + moved, kept);
-    pipe->discard(part - kept);
-    return (moved += part) == length;
+    return false;
   }
 };
 
@@ -55,12 +59,12 @@ class Exchange {
   Exchange(const ncclComm& comm, Lane lane) : comm_(&comm), lane_(lane) {}
 
   void send(int peer, char* data, size_t size) {
-    transfers_.push_back({&comm_->fabric.pipe(lane_, comm_->rank, peer), true, data, size});
+    transfers_.push_back({&comm_->fabric.pipe(lane_, comm_->rank, peer), true, data, size, chunk_size(*comm_, peer)});
   }
 
   void receive(int peer, char* data, size_t size) {
     const bool tolerant = finishes_despite_mismatch(comm_->rank);
-    transfers_.push_back({&comm_->fabric.pipe(lane_, peer, comm_->rank), false, data, size, tolerant});
+    transfers_.push_back({&comm_->fabric.pipe(lane_, peer, comm_->rank), false, data, size, 0, tolerant});
   }
 
   bool advance() {
@@ -186,20 +190,19 @@ class Collective {
   std::vector<std::vector<char>> parts_;
 };
 
-class KernelBody {
+class KernelRun {
  public:
-  KernelBody(Communicator comm, std::vector<Operation> operations)
+  KernelRun(Communicator comm, std::vector<Operation> operations)
       : comm_(std::move(comm)), operations_(std::move(operations)), messages_(*comm_, Lane::kPointToPoint) {}
 
   CUresult operator()() {
-    if (comm_->aborted || comm_->revoked) return CUDA_SUCCESS;
     if (!started_ && !start()) return CUDA_ERROR_ILLEGAL_ADDRESS;
     if (comm_->async_error != ncclSuccess) return CUDA_ERROR_NOT_READY;
     const bool messages_done = messages_.advance();
     for (; next_collective_ < collectives_.size(); ++next_collective_) {
       if (const CUresult result = collectives_[next_collective_].advance()) return result;
     }
-    return messages_done ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    return messages_done && take_signals() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
   }
 
  private:
@@ -213,7 +216,27 @@ class KernelBody {
     return std::ranges::all_of(operations_, [this](const Operation& operation) { return add(operation); });
   }
 
+  // True once all that it waits for have come.
+  bool take_signals() {
+    std::erase_if(awaited_signals_, [this](const Operation& wait) {
+      std::atomic<int64_t>& signals = comm_->fabric.pipe(Lane::kPointToPoint, wait.root, comm_->rank).signals;
+      const auto wanted = static_cast<int64_t>(wait.count);
+      if (signals < wanted) return false;
+      signals -= wanted;
+      return true;
+    });
+    return awaited_signals_.empty();
+  }
+
   bool add(const Operation& operation) {
+    if (operation.kind == Kind::kSignal) {
+      ++comm_->fabric.pipe(Lane::kPointToPoint, comm_->rank, operation.root).signals;
+      return true;
+    }
+    if (operation.kind == Kind::kWaitSignal) {
+      awaited_signals_.push_back(operation);
+      return true;
+    }
     if (!operation.is_point_to_point()) {
       collectives_.emplace_back(*comm_, operation);
       return true;
@@ -228,14 +251,20 @@ class KernelBody {
   std::vector<Operation> operations_;
   Exchange messages_;
   std::vector<Collective> collectives_;
+  std::vector<Operation> awaited_signals_;
   size_t next_collective_ = 0;
   bool started_ = false;
 };
 
 }  // namespace
 
-Work make_kernel_body(Communicator comm, std::vector<Operation> operations) {
-  return KernelBody(std::move(comm), std::move(operations));
+KernelBody make_kernel_body(const Communicator& comm, std::vector<Operation> operations, bool captured) {
+  // Every copy that a graph keeps of the body holds the token, which is how teardown knows of the graph.
+  const std::shared_ptr<char> token = captured ? comm->graph_token : nullptr;
+  const auto is_aborted = [comm, token, interruptions = comm->interruptions.load()] {
+    return comm->aborted || comm->interruptions != interruptions;
+  };
+  return {KernelRun(comm, std::move(operations)), is_aborted};
 }
 
 }  // namespace sim

@@ -1,9 +1,8 @@
-// Creating, querying and ending communicators.
+// Creating communicators.
 #include <sys/random.h>
 
+#include <cerrno>
 #include <cstdlib>
-#include <map>
-#include <mutex>
 
 #include "common/machine.h"
 #include "nccl/communicator.h"
@@ -12,16 +11,6 @@ namespace sim {
 namespace {
 
 enum SetupStage { kIntroduced = 1, kConnected = 2 };
-
-// Never destroyed: programs end communicators from exit handlers.
-auto& communicators_lock = *new std::mutex;
-auto& communicators = *new std::map<ncclComm_t, Communicator>;
-
-Communicator find_communicator(ncclComm_t handle) {
-  const std::lock_guard hold(communicators_lock);
-  const auto found = communicators.find(handle);
-  return found == communicators.end() ? nullptr : found->second;
-}
 
 uint64_t mix(uint64_t hash, uint64_t value) { return ((hash << 23 | hash >> 41) ^ value) * 0x9e3779b97f4a7c15 + 1; }
 
@@ -34,17 +23,6 @@ uint64_t identity_of(const ncclUniqueId& id) {
 bool wants_blocking(const ncclConfig_t* config, bool otherwise) {
   if (const char* forced = std::getenv("NCCL_COMM_BLOCKING")) return std::atoi(forced) != 0;
   return config && config->blocking != NCCL_CONFIG_UNDEF_INT ? config->blocking != 0 : otherwise;
-}
-
-Communicator new_communicator(uint64_t identity, int rank, int size, int device, bool blocking) {
-  auto comm = std::make_shared<ncclComm>();
-  comm->identity = identity;
-  comm->rank = rank;
-  comm->size = size;
-  comm->device = device;
-  comm->blocking = blocking;
-  const std::lock_guard hold(communicators_lock);
-  return communicators[comm.get()] = comm;
 }
 
 ncclResult_t reach_stage(const ncclComm& comm, SetupStage stage) {
@@ -75,11 +53,20 @@ ncclResult_t join(ncclComm& comm) {
   }
   const std::string folder = machine().state_folder.empty() ? P_tmpdir : machine().state_folder;
   const std::string path = folder + "/nccl-" + std::to_string(comm.identity);
-  REQUIRE(comm.fabric.open(path, comm.size), SystemError, "Error while creating shared memory segment " + path);
-  REQUIRE(comm.fabric.agree_on_size(), InvalidUsage, "Bootstrap Root : mismatch in rank count from procs");
+  if (!comm.fabric.open(path, comm.size)) {
+    const int error = errno;
+    return complain(ncclSystemError, "Error while creating shared memory segment " + path + " (size " +
+                                         std::to_string(comm.fabric.bytes()) + "), error: " + std::strerror(error) +
+                                         " (" + std::to_string(error) + ")");
+  }
+  const int agreed_size = comm.fabric.agree_on_size();
+  REQUIRE(agreed_size == comm.size, InvalidUsage,
+          "Bootstrap Root : mismatch in info from procs, nranks " + std::to_string(agreed_size) + " vs " +
+              std::to_string(comm.size) + ", nroots 1 vs 1, iroot 0 vs 0");
   Member& self = comm.fabric.member(comm.rank);
   REQUIRE(self.claimed++ == 0, InvalidUsage,
-          "Bootstrap Root : rank " + std::to_string(comm.rank) + " has already checked in");
+          "Bootstrap Root : rank " + std::to_string(comm.rank) + " of " + std::to_string(comm.size) +
+              " ranks has already checked in");
   self.pid = getpid();
   self.node = machine().node;
   TRY(acquire_resources(comm));
@@ -93,7 +80,7 @@ ncclResult_t join(ncclComm& comm) {
 }
 
 ncclResult_t init_rank(ncclComm_t* handle, int size, const ncclUniqueId& id, int rank, const ncclConfig_t* config) {
-  REQUIRE(handle, InvalidArgument, "CommInitRank : newcomm argument is NULL");
+  TRY(check_pointer(handle, "CommInitRank", "newcomm"));
   *handle = nullptr;
   REQUIRE(size >= 1 && size <= Fabric::kMaxRanks && rank >= 0 && rank < size, InvalidArgument,
           "Invalid rank requested : " + std::to_string(rank) + "/" + std::to_string(size));
@@ -135,63 +122,20 @@ ncclResult_t split_off(const ncclComm& parent, SplitChoice choice, bool blocking
   return join_child(parent, mix(mix(parent.identity, round), choice.color), ranks, blocking, handle);
 }
 
-void wait_for_launches(const ncclComm& comm) {
-  if (comm.last_launch) cudaEventSynchronize(comm.last_launch);
-}
-
-ncclResult_t end_communicator(ncclComm_t handle, bool abort) {
-  if (!handle) return ncclSuccess;
-  const Communicator comm = find_communicator(handle);
-  REQUIRE(comm, InvalidArgument, "comm has already been destroyed");
-  if (abort) comm->aborted = true;
-  while (comm->background_jobs > 0) usleep(200);
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  if (!abort) wait_for_launches(*comm);
-  comm->aborted = true;
-  release_resources(*comm);
-  cudaThreadExchangeStreamCaptureMode(&mode);
-  const std::lock_guard hold(communicators_lock);
-  communicators.erase(handle);
-  return ncclSuccess;
-}
-
-ncclResult_t query(ncclComm_t comm, int ncclComm::*field, int* value) {
-  TRY(check_ready(comm));
-  REQUIRE(value, InvalidArgument, "output argument is NULL");
-  *value = comm->*field;
-  return ncclSuccess;
+// Every rank of the parent can work it out, which stands in for the root's telling them.
+ncclUniqueId next_growth_id(const ncclComm& parent) {
+  const uint64_t words[] = {parent.identity, parent.growths + 1};
+  ncclUniqueId id{};
+  std::memcpy(id.internal, words, sizeof words);
+  return id;
 }
 
 }  // namespace
 
-ncclResult_t check_ready(ncclComm_t comm) {
-  REQUIRE(find_communicator(comm), InvalidArgument, "comm argument is NULL or has been destroyed");
-  ncclResult_t state = ncclSuccess;
-  TRY(ncclCommGetAsyncError(comm, &state));
-  REQUIRE(state != ncclInProgress, InvalidArgument,
-          "Attempt to use communicator before the previous operation returned ncclSuccess");
-  return state;
-}
-
-ncclResult_t wait_until_all_reach(const ncclComm& comm, std::atomic<uint64_t> Member::*counter, uint64_t value) {
-  while (!comm.fabric.all_reached(counter, value)) {
-    if (comm.aborted) return ncclInternalError;
-    usleep(500);
-  }
-  return ncclSuccess;
-}
-
-ncclResult_t raise_network_error(const ncclComm& comm, bool remote) {
-  const std::string peer = "127.0.0.1<" + std::to_string(40000 + (comm.rank + 1) % comm.size) + ">";
-  if (remote) return complain(ncclRemoteError, "socketProgress: Connection closed by remote peer " + peer);
-  return complain(ncclSystemError, "socketStartConnect: Connect to " + peer + " failed : No route to host");
-}
-
 extern "C" {
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  REQUIRE(id, InvalidArgument, "GetUniqueId : out argument is NULL");
+  TRY(check_pointer(id, "GetUniqueId", "out"));
   *id = {};
   if (const char* fixed = std::getenv("NCCL_COMM_ID")) {
     std::snprintf(id->internal, sizeof id->internal, "%s", fixed);
@@ -211,7 +155,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
 
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int size, int rank, int id_count, ncclUniqueId* ids,
                                       ncclConfig_t* config) {
-  REQUIRE(ids && id_count >= 1 && id_count <= size, InvalidArgument, "improper usage of ncclCommInitRank: bad nId");
+  REQUIRE(ids && id_count >= 1 && id_count <= size, InvalidArgument,
+          "improper usage of ncclCommInitRank: nId = " + std::to_string(id_count) + ", nranks=" + std::to_string(size));
   return init_rank(comm, size, ids[0], rank, config);
 }
 
@@ -224,8 +169,9 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int size, const int* devices) {
   std::set<int> distinct;
   for (int rank = 0; rank < size; ++rank) {
     const int device = devices ? devices[rank] : rank;
-    REQUIRE(device >= 0 && device < visible, InvalidArgument, "Invalid device " + std::to_string(device));
-    REQUIRE(distinct.insert(device).second, InvalidUsage, "Duplicate GPU detected in the device list");
+    REQUIRE(device >= 0 && device < visible, InvalidArgument,
+            "Invalid device " + std::to_string(device) + " (totalnDev=" + std::to_string(visible) + ")");
+    if (!distinct.insert(device).second) return ncclInvalidUsage;  // NCCL has no message for this.
   }
   ncclUniqueId id;
   TRY(ncclGetUniqueId(&id));
@@ -239,8 +185,8 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comms, int size, const int* devices) {
 }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* child, ncclConfig_t* config) {
-  TRY(check_ready(comm));
-  REQUIRE(child, InvalidArgument, "CommSplit : newcomm argument is NULL");
+  TRY(check_ready(comm, "ncclCommSplit"));
+  TRY(check_pointer(child, "ncclCommSplit", "newcomm"));
   *child = nullptr;
   const bool blocking = wants_blocking(config, comm->blocking);
   return submit_setup(comm->shared_from_this(), [=] { return split_off(*comm, {color, key}, blocking, child); });
@@ -248,8 +194,10 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* chil
 
 ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int excluded_count, ncclComm_t* child, ncclConfig_t* config,
                             int flags) {
-  REQUIRE(find_communicator(comm) && child && excluded && excluded_count > 0, InvalidArgument,
-          "CommShrink : invalid argument");
+  TRY(check_exists(comm, __func__));
+  TRY(check_pointer(child, __func__, "newcomm"));
+  TRY(check_pointer(excluded, __func__, "excludeRanksList"));
+  if (excluded_count <= 0) return ncclInvalidArgument;
   *child = nullptr;
   std::vector<int> ranks;
   uint64_t identity = mix(~comm->identity, comm->shrinks);
@@ -258,46 +206,41 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int excluded_count, 
     ranks.push_back(rank);
     identity = mix(identity, rank);
   }
-  REQUIRE(std::ranges::count(ranks, comm->rank), InvalidArgument, "CommShrink : called by an excluded rank");
+  if (std::ranges::count(ranks, comm->rank) == 0) return ncclInvalidArgument;
   ++comm->shrinks;
-  if (flags & NCCL_SHRINK_ABORT) comm->revoked = true;
+  if (flags & NCCL_SHRINK_ABORT) {
+    interrupt(*comm);
+    wait_for_launches(*comm);
+  }
   const bool blocking = wants_blocking(config, comm->blocking);
   return submit_setup(comm->shared_from_this(), [=] { return join_child(*comm, identity, ranks, blocking, child); });
 }
 
-ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
-  REQUIRE(find_communicator(comm) && flags == 0, InvalidArgument, "CommRevoke : invalid argument");
-  comm->revoked = true;
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id) {
+  TRY(check_ready(comm, __func__));
+  TRY(check_pointer(id, "CommGetUniqueId", "uniqueId"));
+  *id = next_growth_id(*comm);
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  if (!comm) return ncclSuccess;
-  TRY(check_ready(comm));
-  REQUIRE(!comm->finalized, InvalidArgument, "comm has already been finalized");
-  comm->finalized = true;
-  return submit_setup(comm->shared_from_this(), [comm] {
-    wait_for_launches(*comm);
-    return ncclSuccess;
-  });
+ncclResult_t ncclCommGrow(ncclComm_t parent, int size, const ncclUniqueId* id, int rank, ncclComm_t* handle,
+                          ncclConfig_t* config) {
+  if (!handle) return ncclInvalidArgument;
+  if (!parent) {
+    REQUIRE(id, InvalidArgument, "ncclCommGrow: new ranks must pass non-NULL uniqueId");
+    return init_rank(handle, size, *id, rank, config);
+  }
+  TRY(check_ready(parent, __func__));
+  REQUIRE(size > parent->size && size <= Fabric::kMaxRanks, InvalidArgument,
+          "ncclCommGrow: total ranks " + std::to_string(size) + " is less than current ranks " +
+              std::to_string(parent->size));
+  REQUIRE(rank == -1, InvalidArgument, "ncclCommGrow: existing ranks must pass rank=-1, got " + std::to_string(rank));
+  const Communicator grown = new_communicator(identity_of(next_growth_id(*parent)), parent->rank, size, parent->device,
+                                              wants_blocking(config, parent->blocking));
+  ++parent->growths;
+  *handle = grown.get();
+  return submit_setup(grown, [grown] { return join(*grown); });
 }
-
-ncclResult_t ncclCommDestroy(ncclComm_t comm) { return end_communicator(comm, false); }
-
-ncclResult_t ncclCommAbort(ncclComm_t comm) { return end_communicator(comm, true); }
-
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  const Communicator known = find_communicator(comm);
-  REQUIRE(known && state, InvalidArgument, "ncclGetAsyncError : invalid argument");
-  *state = known->background_jobs > 0 ? ncclInProgress : known->async_error.load();
-  return ncclSuccess;
-}
-
-ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { return query(comm, &ncclComm::size, size); }
-
-ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { return query(comm, &ncclComm::rank, rank); }
-
-ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) { return query(comm, &ncclComm::device, device); }
 
 }  // extern "C"
 }  // namespace sim

@@ -1,4 +1,5 @@
 // Launches, and questions about kernels.
+#include "common/launch_shape.h"
 #include "runtime/registry.h"
 
 namespace sim {
@@ -38,8 +39,9 @@ cudaError_t find_launchable(const void* stub, [[maybe_unused]] cudaStream_t stre
   return find_function(stub, function);
 }
 
-cudaError_t report_launch(CUresult result) {
-  REQUIRE(result != CUDA_ERROR_INVALID_VALUE, InvalidConfiguration);
+// The driver has one error for a bad grid or block and for too much shared memory. The runtime tells them apart.
+cudaError_t report_launch(const CUlaunchConfig& shape, CUresult result) {
+  REQUIRE(result != CUDA_ERROR_INVALID_VALUE || has_valid_dimensions(shape), InvalidConfiguration);
   return report(result);
 }
 
@@ -74,7 +76,8 @@ cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arg
                              cudaStream_t stream) {
   CUfunction function = nullptr;
   TRY(find_launchable(stub, stream, function));
-  return report_launch(driver().LaunchKernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
+  return report_launch(shape_of(grid, block, shared_bytes, stream),
+                       driver().LaunchKernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared_bytes,
                                              stream, arguments, nullptr));
 }
 
@@ -87,7 +90,8 @@ cudaError_t cudaLaunchCooperativeKernel(const void* stub, dim3 grid, dim3 block,
                                         cudaStream_t stream) {
   CUfunction function = nullptr;
   TRY(find_launchable(stub, stream, function));
-  return report_launch(driver().LaunchCooperativeKernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
+  return report_launch(shape_of(grid, block, shared_bytes, stream),
+                       driver().LaunchCooperativeKernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z,
                                                         shared_bytes, stream, arguments));
 }
 
@@ -98,7 +102,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
   CUlaunchConfig shape = shape_of(config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream);
   shape.attrs = as<CUlaunchAttribute>(config->attrs);
   shape.numAttrs = config->numAttrs;
-  return report_launch(driver().LaunchKernelEx(&shape, function, arguments, nullptr));
+  return report_launch(shape, driver().LaunchKernelEx(&shape, function, arguments, nullptr));
 }
 
 cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph, const cudaGraphNode_t* dependencies,
@@ -139,6 +143,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void* stub) {
   *out = {};
   TRY(driver().FuncGetAttribute(&out->maxThreadsPerBlock, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function));
   TRY(driver().FuncGetAttribute(&out->numRegs, CU_FUNC_ATTRIBUTE_NUM_REGS, function));
+  int shared_bytes = 0;
+  TRY(driver().FuncGetAttribute(&shared_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function));
+  out->sharedSizeBytes = shared_bytes;
   TRY(driver().FuncGetAttribute(&out->ptxVersion, CU_FUNC_ATTRIBUTE_PTX_VERSION, function));
   TRY(driver().FuncGetAttribute(&out->binaryVersion, CU_FUNC_ATTRIBUTE_BINARY_VERSION, function));
   return report(driver().FuncGetAttribute(&out->maxDynamicSharedSizeBytes,

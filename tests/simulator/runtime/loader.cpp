@@ -47,15 +47,20 @@ void find_calls() {
 #undef FIND_BOTH
 }
 
+cudaError_t refuse_driver() {
+  dlclose(std::exchange(driver_library, {}).handle);
+  return cudaErrorInsufficientDriver;
+}
+
 cudaError_t load_driver() {
   driver_library = open_driver_library();
   if (!driver_library.handle) return cudaErrorInsufficientDriver;
   void* get_version = dlsym(driver_library.handle, "cuDriverGetVersion");
   if (get_version) reinterpret_cast<PFN_cuDriverGetVersion_v2020>(get_version)(&driver_version);
-  if (!driver_library.resolver) return cudaErrorInsufficientDriver;
+  if (!driver_library.resolver) return refuse_driver();
   // NVIDIA's runtime, too, makes its requests before it turns the driver down. Any of the same major release will do.
   find_calls();
-  if (driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+  if (driver_version / 1000 < CUDART_VERSION / 1000) return refuse_driver();
   return static_cast<cudaError_t>(legacy_calls.Init(0));
 }
 

@@ -45,7 +45,8 @@
   PLAIN(ThreadExchangeStreamCaptureMode, 10010) PLAIN(GraphCreate, 10000) PLAIN(GraphAddEmptyNode, 10000)             \
   PLAIN(GraphAddKernelNode, 12000) PLAIN(GraphGetNodes, 10000) PLAIN(GraphDestroy, 10000)                             \
   PLAIN(GraphInstantiateWithFlags, 11040) STREAM(GraphUpload, 11010) STREAM(GraphLaunch, 10000)                       \
-  PLAIN(GraphExecDestroy, 10000) SIM_CALLS_OF_THIS_RELEASE(PLAIN, STREAM)
+  PLAIN(GraphExecDestroy, 10000) PLAIN(UserObjectCreate, 11030) PLAIN(UserObjectRelease, 11030)                       \
+  PLAIN(GraphRetainUserObject, 11030) SIM_CALLS_OF_THIS_RELEASE(PLAIN, STREAM)
 
 #if CUDART_VERSION >= 13000
 #define SIM_CALLS_OF_THIS_RELEASE(PLAIN, STREAM)                                                                      \

@@ -134,5 +134,18 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) { AFTER_INIT(GraphExecDestroy(executable)); }
 
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* data, cudaHostFn_t destroy, unsigned count,
+                                 unsigned flags) {
+  AFTER_INIT(UserObjectCreate(object, data, destroy, count, flags));
+}
+
+cudaError_t cudaUserObjectRelease(cudaUserObject_t object, unsigned count) {
+  AFTER_INIT(UserObjectRelease(object, count));
+}
+
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object, unsigned count, unsigned flags) {
+  AFTER_INIT(GraphRetainUserObject(graph, object, count, flags));
+}
+
 }  // extern "C"
 }  // namespace sim
