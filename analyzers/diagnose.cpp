@@ -8,6 +8,7 @@ namespace gputrace {
 
 // clang-format off
 #define RULES(X) \
+  X(kCaptureViolation) X(kGroupMismatch) X(kLaunchLimit) X(kUnsynchronizedGradients) \
   X(kCollectiveMismatch) X(kCpuOnlyBuild) X(kDeadRank) X(kDeadlock) X(kDelayedError) X(kDeviceAssert) \
   X(kDriverTooOld) X(kDuplicateGpu) X(kForkAfterInit) X(kGpuFault) X(kIdleGpu) X(kInvalidOrdinal) X(kJitFallback) \
   X(kLibraryConflict) X(kMaskMalformed) X(kMaskSetTooLate) X(kMissingRank) X(kNetworkError) X(kNoKernelImage) \

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "analyzers/blame/habits.hpp"
+#include "analyzers/blame/reasons.hpp"
 
 namespace gputrace {
 namespace {
@@ -80,9 +81,32 @@ Sides habit_breakers(const std::vector<Conduct>& conducts) {
   return stands_out && odd.size() == 1 ? odd : singled_out(conducts, &Conduct::skips);
 }
 
+// The sides of which `holds(party, other)` is true against the largest other side.
+template <class Predicate>
+Sides singled_out_against_others(const std::vector<Side>& sides, Predicate holds) {
+  constexpr size_t kMostCompared = 8;
+  if (sides.size() > kMostCompared) return {};
+  return singled_out(sides, [&](const Side& side) {
+    const Side& others = *std::ranges::max_element(sides, {}, [&](const Side& one) { return &one != &side ? one.size() : 0; });
+    return std::ranges::all_of(std::span(side).first(std::min(side.size(), kMostAsked)), [&](const Party& party) {
+      return party.operation != nullptr && others.front().operation != nullptr && holds(party, others.front());
+    });
+  });
+}
+
+// Where no majority decides, the program's text may.
+Departure departure_by_source(Locator& locator, const std::vector<Side>& sides) {
+  const Sides under_condition = singled_out_against_others(
+      sides, [&](const Party& party, const Party& other) { return rank_condition(locator, party, other).has_value(); });
+  if (!under_condition.empty()) return {Ground::kRankCondition, under_condition};
+  const Sides in_loop = singled_out_against_others(
+      sides, [&](const Party& party, const Party& other) { return longer_loop(locator, party, other).has_value(); });
+  return in_loop.empty() ? Departure{} : Departure{Ground::kLongerLoop, in_loop};
+}
+
 }  // namespace
 
-Departure find_departure(const std::vector<Side>& sides, size_t undecided) {
+Departure find_departure(Locator& locator, const std::vector<Side>& sides, size_t undecided) {
   std::vector<size_t> sizes;
   std::ranges::transform(sides, std::back_inserter(sizes), &Side::size);
   std::ranges::sort(sizes, std::greater());
@@ -90,6 +114,11 @@ Departure find_departure(const std::vector<Side>& sides, size_t undecided) {
       singled_out(sides, [&](const Side& side) { return sizes[0] == sizes[1] || side.size() < sizes[0]; });
   const bool vote_is_final = sizes[0] > sizes[1] + undecided;
   if (sides.size() > kMostSides) return {minority.empty() ? Ground::kNone : Ground::kVote, minority, vote_is_final};
+
+  const Sides in_handler = singled_out_against_others(sides, [](const Party& party, const Party&) {
+    return exception_in_flight(*party.process, *party.operation) != nullptr;
+  });
+  if (!in_handler.empty()) return {Ground::kInHandler, in_handler, true};
 
   std::vector<Conduct> conducts;
   conducts.reserve(sides.size());
@@ -99,7 +128,13 @@ Departure find_departure(const std::vector<Side>& sides, size_t undecided) {
     return conduct.has_just_caught && (conduct.regularity != kSteady || breakers.empty());
   });
   if (!catchers.empty()) return {Ground::kCaughtError, catchers, catchers == minority && vote_is_final};
+  const Sides skippers = singled_out_against_others(sides, [&](const Party& party, const Party& other) {
+    return skipping_exceptions(locator, *party.process, *other.process) != nullptr;
+  });
+  if (!skippers.empty()) return {Ground::kSkippedSteps, skippers, skippers == minority && vote_is_final};
   if (minority.empty() || undecided == kNoVote) {
+    if (Departure departure = undecided != kNoVote ? departure_by_source(locator, sides) : Departure{}; !departure.sides.empty())
+      return departure;
     if (!breakers.empty()) return {Ground::kBrokenHabit, breakers};
     const Sides late_catchers = singled_out(conducts, &Conduct::has_ever_caught);
     return late_catchers.empty() ? Departure{} : Departure{Ground::kEarlierError, late_catchers};

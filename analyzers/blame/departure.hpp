@@ -2,6 +2,7 @@
 #pragma once
 
 #include "analyzers/model/gathering.hpp"
+#include "analyzers/model/job.hpp"
 
 namespace gputrace {
 
@@ -11,7 +12,11 @@ using Side = std::vector<Gathering::Party>;
 struct Departure {
   enum class Ground {
     kNone,  // Nothing tells the sides apart.
+    kInHandler,  // It makes its call while an exception is in flight.
     kCaughtError,
+    kSkippedSteps,  // It has more often caught an exception whose handler leaves out collectives.
+    kRankCondition,
+    kLongerLoop,
     kEarlierError,  // It alone caught one, but went on as usual for a while.
     kBrokenHabit,   // In its earlier steps it did as the others do now.
     kVote,
@@ -26,7 +31,7 @@ struct Departure {
 inline constexpr size_t kNoVote = 1 << 30;
 
 // `undecided` ranks have not shown their side, and could still turn the vote.
-Departure find_departure(const std::vector<Side>& sides, size_t undecided);
+Departure find_departure(Locator& locator, const std::vector<Side>& sides, size_t undecided);
 
 // An exception that the process caught in that time, or an allocation that failed and that it got over.
 struct Caught {

@@ -8,6 +8,7 @@
 
 #include "analyzers/knowledge/installed_code.hpp"
 #include "tracer/format/text.hpp"
+#include "tracer/values/symbols.hpp"
 
 namespace gputrace {
 namespace {
@@ -139,6 +140,31 @@ std::optional<Incident> Detective::from_unchecked_call() const {
                     .call = &call,
                     .survived = true,
                     .time_ns = call.begin_ns};
+  }
+  return std::nullopt;
+}
+
+std::optional<Incident> Detective::from_printed_error() const {
+  const auto name_of = [&](const Kernel& kernel) { return bare_function_name(demangle(kernel.name)); };
+  for (const size_t index : failed_) {
+    const Call& call = calls_[index];
+    if (call.kind != CallKind::kLaunch) continue;
+    const uint32_t kernel = call.as<Call::Launch>().kernel;
+    const bool was_printed = std::ranges::any_of(std::span(calls_).subspan(index), [&](const Call& later) {
+      return later.kind == CallKind::kDescribeError && later.as<Call::Launch>().kernel == kernel;
+    });
+    // The text went into an exception, which somebody handled.
+    const bool was_raised = std::ranges::any_of(process_.exceptions, [&](const Exception& exception) {
+      return exception.how != Raised::kDriverLog && exception.thread == call.thread &&
+             exception.time_ns > call.begin_ns && exception.time_ns < call.begin_ns + kSecond;
+    });
+    if (!was_printed || was_raised) continue;
+    // A tuner tries one kernel's variants, and may say which it had to leave out.
+    const std::string name = name_of(process_.kernel(kernel));
+    const bool has_run = std::ranges::any_of(process_.kernels, [&](const auto& entry) {
+      return entry.second.device != kNoDevice && name_of(entry.second) == name;
+    });
+    if (!has_run) return Incident{.call = &call, .was_only_printed = true, .survived = true, .time_ns = call.begin_ns};
   }
   return std::nullopt;
 }

@@ -19,6 +19,9 @@ class Detective {
   // A launch failed, and the program went on without looking.
   std::optional<Incident> from_unchecked_call() const;
 
+  // The program told its user that a launch failed, and went on, though that kernel never ran.
+  std::optional<Incident> from_printed_error() const;
+
   // Whether the process put an exception behind it. Cleaning up does not count.
   bool went_on_after(const Exception& exception) const;
 

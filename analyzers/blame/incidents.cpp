@@ -107,10 +107,12 @@ void find_own_incidents(Process& process) {
     return add_failed_call(process, *failed, interrupted);
   if (const auto unchecked = process.succeeded() ? detective.from_unchecked_call() : std::nullopt)
     process.incidents.push_back(*unchecked);
+  else if (const auto printed = detective.from_printed_error())
+    process.incidents.push_back(*printed);
 }
 
 // A worker's exception that another process raised again is the worker's incident, and only second-hand the other's.
-void adopt_relayed_failure(Process& worker, Incident& relayed) {
+void adopt_relayed_failure(Process& worker, const Process& relayer, Incident& relayed) {
   const auto original = std::find_if(worker.exceptions.rbegin(), worker.exceptions.rend(), [&](const Exception& one) {
     return one.is_python() && quotes(*relayed.exception, one);
   });
@@ -125,6 +127,10 @@ void adopt_relayed_failure(Process& worker, Incident& relayed) {
       (!worker.incidents.empty() && !was_dismissed) || (worker.signal && !worker.signal_from_parent);
   if (worker_failed && relayed.call == nullptr && relayed.time_ns >= worker.last_seen_ns)
     relayed.kind = Incident::Kind::kSecondHand;
+  if (!worker.incidents.empty() && worker.incidents.front().relayed && !relayer.is_launcher) {
+    worker.incidents.front().relayed_by = &relayer;
+    worker.incidents.front().relayed_as = relayed.exception;
+  }
 }
 
 void adopt_relayed_failures(Job& job) {
@@ -143,7 +149,7 @@ void adopt_relayed_failures(Job& job) {
       const bool is_drivers =
           incident.means(Meaning::kPassedOn) && children[process.get()].empty() && ++drivers <= kMostDrivers;
       for (Process* worker : is_drivers ? gpu_users : children[process.get()]) {
-        if (worker != process.get()) adopt_relayed_failure(*worker, incident);
+        if (worker != process.get()) adopt_relayed_failure(*worker, *process, incident);
       }
     }
   }

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <span>
 
+#include "analyzers/blame/reasons.hpp"
 #include "analyzers/describe/waits.hpp"
 #include "tracer/format/hash.hpp"
 
@@ -79,9 +80,20 @@ class Resolver {
            !std::ranges::all_of(finding.culprits, is_blamed);
   }
 
+  static std::optional<uint64_t> step_of(const Finding& finding) {
+    const auto& [incidents, standstills] = finding.explains;
+    const Process* process = finding.place.process;
+    if (process == nullptr || (incidents.empty() && standstills.empty())) return std::nullopt;
+    const auto own = std::ranges::find_if(process->incidents, [&](const Incident& incident) {
+      return std::ranges::count(incidents, &incident) != 0;
+    });
+    return gputrace::step_of(*process, finding.place.site, own != process->incidents.end() ? own->time_ns : kAtTheEnd);
+  }
+
   void locate(Finding& finding) const {
     if (finding.place.process != nullptr)
       finding.location = locator_.location(*finding.place.process, finding.place.site);
+    if (!finding.step) finding.step = step_of(finding);
     // Stable across runs, hosts and edits elsewhere in the file.
     const std::string place =
         finding.location ? fmt::format("{}:{}", base_name(finding.location->file), finding.location->function) : "";

@@ -149,6 +149,34 @@ std::string describe(const Operation& operation) {
                      type_name(operation.type));
 }
 
+Purpose purpose_of(const Process& process, const Operation& operation) {
+  return purpose_of(process.stacks.python(operation.site.python), operation.kind);
+}
+
+std::string module_name(const Process& process, const Operation& operation) {
+  const auto name = process.module_names.find(operation.module);
+  return name != process.module_names.end() ? plain_module_name(name->second) : "";
+}
+
+std::string describe(const Process& process, const Operation& operation) {
+  const auto [kind, words] = purpose_of(process, operation);
+  const std::string module = module_name(process, operation);
+  const bool is_barrier = passes(process.stacks.python(operation.site.python), Landmark::kBarrier);
+  const std::string_view call = is_barrier ? "a barrier" : operation_name(operation.kind);
+  switch (kind) {
+    case Purpose::Kind::kUnknown:
+      return describe(operation) + (module.empty() || module == "model" ? "" : " in " + module);
+    case Purpose::Kind::kBarrier:
+      return std::string(words);
+    case Purpose::Kind::kShardedModule:
+      return fmt::format("{} for {}{} ({})", call,
+                         operation.kind == OperationKind::kReduceScatter && words == "FSDP" ? "the gradients of " : "",
+                         module.empty() ? "a sharded module" : module, words);
+    default:
+      return fmt::format("{} for {}", call, words);
+  }
+}
+
 std::string kernel_name(const Process& process, uint32_t kernel) {
   return short_kernel_name(process.kernel(kernel).name);
 }
@@ -175,7 +203,7 @@ std::string describe(const Process& process, const Call& call) {
     case CallKind::kFill:
       return fmt::format("{} of {}", api, byte_size(call.as<Call::Copy>().size));
     case CallKind::kCollective:
-      return describe(call.as<Call::OnCommunicator>().operation);
+      return describe(process, call.as<Call::OnCommunicator>().operation);
     default:
       return std::string(api);
   }
@@ -198,6 +226,10 @@ std::string describe(const Exception& exception) {
   if (exception.how == Raised::kAbort) return "abort() was called";
   const std::string type = exception.how == Raised::kThrown ? demangle("_Z" + exception.type) : exception.type;
   return exception.message.empty() ? type : fmt::format("{}: {}", type, first_line(exception.message, 300));
+}
+
+std::string describe(const CaughtExceptions& caught) {
+  return caught.message.empty() ? caught.type : fmt::format("{}: {}", caught.type, first_line(caught.message, 120));
 }
 
 }  // namespace gputrace

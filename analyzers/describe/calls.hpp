@@ -2,6 +2,7 @@
 #pragma once
 
 #include "analyzers/describe/words.hpp"
+#include "analyzers/knowledge/purposes.hpp"
 #include "analyzers/model/process.hpp"
 #include "tracer/format/text.hpp"
 
@@ -28,6 +29,11 @@ std::string_view operation_name(OperationKind operation);
 std::string_view reduction_name(uint8_t reduction);
 // "all_reduce(sum) of 10 x float32"
 std::string describe(const Operation& operation);
+Purpose purpose_of(const Process& process, const Operation& operation);
+// "model.layers.3"; empty if unknown.
+std::string module_name(const Process& process, const Operation& operation);
+// "all_gather for model.vision (FSDP)", "a barrier"; or as above, if its purpose is unknown.
+std::string describe(const Process& process, const Operation& operation);
 // "cudaMalloc of 1 GiB"
 std::string describe(const Process& process, const Call& call);
 // "cudaMalloc of 1 GiB returned cudaErrorMemoryAllocation (2)"
@@ -38,5 +44,6 @@ std::string describe(const Process& process, const Work& work);
 std::string describe(const Value& value);
 // "RuntimeError: ..."
 std::string describe(const Exception& exception);
+std::string describe(const CaughtExceptions& caught);
 
 }  // namespace gputrace

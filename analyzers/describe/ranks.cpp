@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "tracer/format/hash.hpp"
 #include "tracer/values/symbols.hpp"
 
 namespace gputrace {
@@ -87,8 +88,37 @@ std::string where(Locator& locator, const Process& process, Site site) {
   return frame ? short_location(process, *frame) : "an unknown place";
 }
 
+const Group* group_of(const Communicator& communicator) {
+  const auto digest_of = [](const Communicator& one) {
+    uint64_t digest = 0;
+    for (const Member* member : one.members) digest = mix(digest, member->process->rank.value_or(-1));
+    return one.complete() ? digest : 0;
+  };
+  const Member& first = *communicator.members.front();
+  const uint64_t digest = digest_of(communicator);
+  std::vector<const Group*> groups;
+  for (const Group& group : first.process->groups) {
+    if (group.digest == digest && group.size == communicator.size) groups.push_back(&group);
+  }
+  if (groups.size() < 2) return groups.empty() ? nullptr : groups.front();
+  // A communicator is made either along with its group, or at the group's first use. Only the first keeps the order.
+  Members alike;
+  for (const Member& member : first.process->members) {
+    if (digest_of(*member.communicator) == digest) alike.push_back(&member);
+  }
+  const bool came_with_groups = std::ranges::all_of(alike, [&](const Member* member) {
+    return member == alike.front() || passes(first.process->stacks.python(member->site.python), Landmark::kGroupCreation);
+  });
+  if (!came_with_groups || alike.size() != groups.size()) return nullptr;
+  return groups[std::ranges::find(alike, &first) - alike.begin()];
+}
+
+std::string at_step(std::optional<uint64_t> step) { return step ? " at step " + with_commas(*step) : ""; }
+
 std::string communicator_name(Locator& locator, const Communicator& communicator) {
   const Member& first = *communicator.members.front();
+  if (const Group* group = group_of(communicator); group != nullptr && !group->name.empty())
+    return fmt::format("group {} ({})", group->name, names_of(communicator.members));
   return fmt::format("the {}communicator created at {}",
                      communicator.size > 0 ? fmt::format("{}-rank ", communicator.size) : "",
                      where(locator, *first.process, first.site));

@@ -26,8 +26,12 @@ std::string short_location(const Process& process, const Frame& frame);
 // The same for the user's own frame at a site, or "an unknown place".
 std::string where(Locator& locator, const Process& process, Site site);
 
-// "the 4-rank communicator created at train.py:13"
+// The framework's group with the same ranks; null if there is none, or several that were not made in step with theirs.
+const Group* group_of(const Communicator& communicator);
+// "group tp (ranks 0-3)", or else "the 4-rank communicator created at train.py:13"
 std::string communicator_name(Locator& locator, const Communicator& communicator);
+// " at step 1,204", or nothing.
+std::string at_step(std::optional<uint64_t> step);
 // The first three cells of a row: ranks, hosts and GPUs.
 std::vector<std::string> rank_cells(const Members& members);
 // The NCCL variables that bear on the transport.

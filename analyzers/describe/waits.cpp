@@ -69,7 +69,7 @@ std::string subject_of(const Gathering& gathering) {
   const Gathering::Party& party = leading_party(gathering);
   switch (gathering.kind) {
     case Kind::kCollective:
-      return describe(*party.operation);
+      return describe(*party.process, *party.operation);
     case Kind::kTransfer: {
       // Beside the job's ranks, the communicator's own numbers would mislead.
       Operation transfer = *party.operation;

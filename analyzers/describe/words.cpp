@@ -50,6 +50,10 @@ std::string counted(uint64_t count, std::string_view singular, std::string_view 
   return plural.empty() ? fmt::format("{} {}s", count, singular) : fmt::format("{} {}", count, plural);
 }
 
+std::string with_commas(uint64_t number) {
+  return number < 1000 ? std::to_string(number) : fmt::format("{},{:03}", with_commas(number / 1000), number % 1000);
+}
+
 std::string byte_size(uint64_t bytes) {
   if (bytes < 1024) return counted(bytes, "byte");
   double size = static_cast<double>(bytes) / 1024;

@@ -21,6 +21,8 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
 std::string ranges(std::vector<int> numbers);
 // "1 launch", "3 launches"
 std::string counted(uint64_t count, std::string_view singular, std::string_view plural = "");
+// "70,000"
+std::string with_commas(uint64_t number);
 std::string byte_size(uint64_t bytes);
 std::string duration(int64_t nanoseconds);
 // The first line, cut to a width.

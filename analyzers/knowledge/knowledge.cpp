@@ -102,6 +102,17 @@ std::vector<std::string> devices_named(std::string_view line) {
   return {devices.begin(), devices.end()};
 }
 
+// Triton's exception has the arguments: needed, limit, what.
+std::optional<Excess> excess_in(std::string_view message) {
+  const auto next = [&] {
+    const std::string_view argument = take_until(message, ',');
+    return slice(argument, argument.find_first_not_of(' '));
+  };
+  const auto needed = parse_integer<int64_t>(next()), limit = parse_integer<int64_t>(next());
+  if (!needed || !limit) return std::nullopt;
+  return Excess{std::string(next()), *needed, *limit};
+}
+
 void explain(const Stacks& stacks, Exception& exception) {
   Reading reading;
   if (exception.how == Raised::kDriverLog) {
@@ -116,6 +127,7 @@ void explain(const Stacks& stacks, Exception& exception) {
     exception.peer = word_after(exception.message, {"remote peer ", "from peer ", "Connect to ", "connect to "}, 80);
   }
   exception.meanings = reading.meanings();
+  if (exception.means(Meaning::kBeyondLimit)) exception.excess = excess_in(exception.message);
   if (exception.message.starts_with(kRedacted)) exception.message.clear();
 }
 

@@ -9,6 +9,9 @@ std::span<const Sign> python_signs() {
   static constexpr Sign kSigns[] = {
       {kInterrupted, kType, "keyboardinterrupt"},
       {kExitRequest, kType, "systemexit"},
+      {kEndsIteration, kType, "generatorexit"},
+      {kEndsIteration, kType, "stopiteration"},
+      {kMissingArgument, kFirstLine, "missing ", " required positional argument"},
 
       {kTimedOut, kType, "timeout"},
       {kTimedOut, kMessage, "timeout"},

@@ -32,6 +32,11 @@ std::span<const Sign> pytorch_signs() {
       never(kAboutPlacement, kFirstLine, "invalid device"),
       never(kAboutPlacement, kFirstLine, "ordinal"),
       {kMixedDevices, kFirstLine, "same device"},
+      {kCpuTensorInCollective, kFirstLine, "no backend type associated with device type cpu"},
+      {kCpuTensorInCollective, kFirstLine, "tensors must be cuda and dense"},
+      {kUnreducedGradients, kFirstLine, "expected to have finished reduction in the prior iteration"},
+      {kBeyondLimit, kType, "outofresources"},
+      {kAboutCapture, kFirstLine, "during cuda graph capture"},
       {kToHostArray, kMessage, "to numpy"},
 
       {kInOptimizer, kAnyFrame, "/optim/"},

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <memory>
 #include <variant>
 #include <vector>
 
@@ -15,13 +17,15 @@ enum class Api : uint8_t { kRuntime, kDriver, kNccl };
 
 enum class CallKind : uint8_t {
   kOther,
-  kBookkeeping,  // Of streams, events, captures and groups.
+  kBookkeeping,  // Of streams, events and groups.
+  kBeginCapture,
   kInitialise,
   kDeviceQuery,  // Ordinals, as are the next three
   kSelectDevice,
   kCreateContext,
   kEnablePeer,
-  kLaunch,  // Launch, as are the next two
+  kLaunch,  // Launch, as are the next three
+  kDescribeError,
   kKernelQuery,
   kModuleLoad,
   kGraphLaunch,
@@ -52,6 +56,19 @@ struct Operand {
   bool out_of_reach() const { return kind != Memory::kUnknown && !reachable; }
 };
 
+// What a launch that CUDA refused had asked for, and what was allowed. A limit of zero is unknown.
+struct LaunchLimits {
+  std::array<uint32_t, 3> grid;
+  std::array<uint32_t, 3> block;
+  uint32_t dynamic_shared_bytes;
+  int most_threads;  // In a block of this kernel.
+  int registers;     // Of each thread.
+  int static_shared_bytes;
+  int most_dynamic_shared_bytes;  // As the kernel is set up.
+  int device_shared_bytes;        // The most that a kernel can be set up for.
+  int device_registers;           // For a block.
+};
+
 struct Call {
   struct Ordinals {
     int ordinal = kNoDevice;
@@ -64,6 +81,7 @@ struct Call {
     uint32_t threads = 0;  // In each block.
     int16_t stream_device = kNoDevice;
     std::vector<Operand> operands;  // Listed only if one is out of reach.
+    std::shared_ptr<const LaunchLimits> limits;
   };
   struct Block {
     uint64_t size = 0;
@@ -80,6 +98,7 @@ struct Call {
   struct Handles {
     int16_t first_device = kNoDevice;
     int16_t second_device = kNoDevice;
+    uint32_t graph = 0;  // Of a graph's launch: in the process's `graphs`.
   };
   struct OnCommunicator {
     uint32_t member = 0;

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <optional>
+#include <string>
 #include <tuple>
 #include <vector>
 
@@ -29,6 +30,8 @@ struct Operation {
   uint8_t type = 0;       // ncclDataType_t
   uint8_t reduction = 0;  // ncclRedOp_t
   Progress progress = Progress::kEnqueued;
+  bool in_handler = false;  // An exception was in flight.
+  uint16_t module = 0;      // In the process's `module_names`.
 
   uint64_t bytes() const { return count * type_size(type); }
   // What ranks must agree on. Operations that only move data need equal bytes, not equal types.
@@ -45,6 +48,18 @@ enum class Origin : uint8_t {
 };
 
 enum class MemberState : uint8_t { kCreating, kReady, kFailed, kDestroyed, kAborted };
+
+// A framework's process group, as one of its members was told of it.
+struct Group {
+  std::string key;   // Under which the members look for each other.
+  std::string name;  // Empty if it was given none.
+  bool is_default = false;
+  int size = 0;
+  std::vector<int> first_ranks;
+  uint64_t digest = 0;  // Of all its ranks.
+  Site site;
+  int64_t made_ns = 0;
+};
 
 // A direction and a peer.
 using Channel = std::pair<OperationKind, int>;

@@ -31,6 +31,14 @@ enum class Raised : uint8_t {
   kCause,             // The cause or context of the next exception.
   kAbort,
   kDriverLog,  // No exception, but a message of the driver.
+  kInFlight,   // A Python exception whose handler, `finally` or `__exit__` the thread was still in.
+};
+
+// What a kernel needs more of than the GPU has.
+struct Excess {
+  std::string what;
+  int64_t needed;
+  int64_t limit;
 };
 
 struct Exception {
@@ -48,6 +56,7 @@ struct Exception {
   std::string missing_symbol;
   std::string peer;                  // The other end of a connection that failed.
   std::vector<std::string> devices;  // That the message names, such as "cpu" and "cuda:0", in that order.
+  std::optional<Excess> excess;
 
   bool is_python() const { return how >= Raised::kReported && how <= Raised::kShown; }
   bool means(Meaning meaning) const { return meanings.has(meaning); }
@@ -75,8 +84,11 @@ struct Incident {
   const Exception* thrown = nullptr;       // The C++ exception behind it, or the abort.
   const Call* call = nullptr;              // The CUDA or NCCL call behind it.
   const Call* noticed_at = nullptr;        // Where a left-over error came to light.
+  const Process* relayed_by = nullptr;     // Another process that failed because of it,
+  const Exception* relayed_as = nullptr;   // and that one's exception.
   bool call_is_certain = true;
   bool relayed = false;   // Another process failed because of it.
+  bool was_only_printed = false;
   bool survived = false;  // The process did more work afterwards.
   int64_t time_ns = 0;
 

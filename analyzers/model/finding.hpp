@@ -63,6 +63,7 @@ struct Finding {
   Facts data;
   std::vector<Culprit> culprits;
   Place place;
+  std::optional<uint64_t> step;  // If the rule leaves it out: when the incident happened, or the process stopped.
   // One process's finding merges with others' of the same rule, place and key, and is then headed by all their ranks.
   std::optional<std::string> merge_key;
   Explains explains;

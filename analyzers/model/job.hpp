@@ -40,6 +40,12 @@ struct Job {
     for (const World& world : worlds) count += world.size;
     return count;
   }
+  // The furthest that any process came.
+  std::optional<uint64_t> step() const {
+    std::optional<uint64_t> furthest;
+    for (const auto& process : processes) furthest = std::max(furthest, process->steps.at(kAtTheEnd));
+    return furthest;
+  }
   bool was_timed_out() const { return stop == Stop::kHangTimeout || stop == Stop::kStallTimeout; }
 };
 
@@ -53,6 +59,8 @@ class Locator {
   virtual std::vector<Frame> stack(const Process& process, Site site, bool complete) = 0;
   // Empty if it is not available.
   virtual std::string source_line(const Process& process, const Frame& frame) = 0;
+  // Those that hold the frame's line, innermost first.
+  virtual std::vector<SourceBlock> blocks_around(const Process&, const Frame&) { return {}; }
 };
 
 }  // namespace gputrace

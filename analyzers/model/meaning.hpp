@@ -28,6 +28,12 @@ enum class Meaning : uint8_t {
   kExitRequest,  // The program's own way to exit.
   kPassedOn,     // It reports another process's failure.
   kGpuLost,      // Of a message of the driver.
+  kCpuTensorInCollective,
+  kUnreducedGradients,
+  kMissingArgument,
+  kAboutCapture,
+  kBeyondLimit,  // A kernel needs more than the GPU has.
+  kEndsIteration,
 
   // Of a stack.
   kInHostCollective,  // Gloo or the store, unless a CUDA or NCCL call is in progress too.

@@ -6,8 +6,10 @@
 
 #include "analyzers/model/devices.hpp"
 #include "analyzers/model/failures.hpp"
+#include "analyzers/model/history.hpp"
 #include "analyzers/model/stacks.hpp"
 #include "analyzers/model/waits.hpp"
+#include "tracer/values/source_block.hpp"
 
 namespace gputrace {
 
@@ -40,6 +42,7 @@ struct Provenance {
   bool shows_all_operations = true;  // Otherwise the older ones are missing, though counted.
   bool counts_operations = true;     // Otherwise even the counts are too low.
   bool shows_all_members = true;     // Otherwise long-closed communicators are missing.
+  bool counts_caught = false;        // Otherwise a caught exception shows only if its traceback was formatted.
   int64_t all_calls_since_ns = 0;
   int64_t all_exceptions_since_ns = 0;
   std::vector<BlindSpot> blind_spots;
@@ -98,6 +101,8 @@ struct Process {
   Declared declared;
   Provenance provenance;
   Stacks stacks;
+  std::map<std::string, std::string, std::less<>> packages;                    // Their versions.
+  std::map<std::string, std::vector<SourceBlock>, std::less<>> source_blocks;  // By file, if the evidence holds them.
 
   State state = State::kUnknown;
   std::optional<int> exit_code;
@@ -117,6 +122,7 @@ struct Process {
   uint64_t used_devices = 0;     // One bit for each ordinal.
   std::map<uint32_t, Module> modules;
   std::map<uint32_t, Kernel> kernels;
+  std::map<uint32_t, std::vector<Call>> graphs;  // The launches in each, as they were captured.
   std::vector<Allocation> allocations;
   std::vector<MemoryState> memory_states;
 
@@ -128,6 +134,13 @@ struct Process {
   uint64_t collective_count = 0;
   std::map<int, int64_t> progress_ns;  // By thread: its last call that was more than a question.
 
+  Steps steps;
+  std::vector<CollectiveSite> collective_sites;
+  std::vector<CaughtExceptions> caught;
+  std::map<uint16_t, std::string> module_names;
+  std::vector<std::string> unreduced_parameters;  // Those that DistributedDataParallel complained of.
+
+  std::vector<Group> groups;
   std::vector<Member> members;
   std::vector<Batch> batches;
   std::vector<Wait> waits;

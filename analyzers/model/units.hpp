@@ -7,6 +7,7 @@ namespace gputrace {
 
 // Times are nanoseconds since 1970, by the clock of the process's own host. Zero means unknown.
 inline constexpr int64_t kSecond = 1'000'000'000;
+inline constexpr int64_t kAtTheEnd = INT64_MAX;
 
 inline constexpr int kNoDevice = -1;
 inline constexpr int kMostDevices = 64;

@@ -7,6 +7,7 @@
 
 #include "analyzers/model/communicators.hpp"
 #include "analyzers/model/meaning.hpp"
+#include "tracer/values/occupation.hpp"
 
 namespace gputrace {
 
@@ -15,6 +16,7 @@ struct Work {
   uint32_t kernel = 0;  // In the process's `kernels`; zero for a graph.
   Site site;
   int64_t launched_ns = 0;
+  uint32_t graph = 0;  // In the process's `graphs`.
 };
 
 // The operations that one NCCL call or group put on a stream, where they run side by side. None was seen to finish,
@@ -78,6 +80,7 @@ struct Sighting {
     bool is_main = false;
     Site site;
     int64_t still_ns = 0;  // How long it was watched without making progress; zero if it made some.
+    Occupation occupation = Occupation::kUnknown;
     Meanings meanings;
   };
   struct HeldGpu {

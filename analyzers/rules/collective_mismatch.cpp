@@ -1,7 +1,9 @@
 #include <algorithm>
 
+#include "analyzers/blame/paths.hpp"
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/absentees.hpp"
+#include "analyzers/rules/shared/partings.hpp"
 #include "analyzers/rules/shared/suspects.hpp"
 
 namespace gputrace {
@@ -62,7 +64,7 @@ std::vector<Members> sides_by(const Members& members, Key key) {
 }
 
 // Names the culprits, and puts a side that is not among them first and one that is second.
-void blame(std::vector<Members>& sides, uint64_t sequence, Finding& finding) {
+void blame(const Analysis& analysis, std::vector<Members>& sides, uint64_t sequence, Finding& finding) {
   const Communicator& communicator = *sides.front().front()->communicator;
   size_t undecided = std::max<size_t>(communicator.size, communicator.members.size());
   std::vector<Side> calls;
@@ -71,7 +73,7 @@ void blame(std::vector<Members>& sides, uint64_t sequence, Finding& finding) {
     calls.emplace_back();
     for (const Member* member : side) calls.back().push_back({member->process, member, member->collective(sequence)});
   }
-  const Departure departure = find_departure(calls, undecided);
+  const Departure departure = find_departure(analysis.locator, calls, undecided);
   finding.evidence.push_back(describe(departure));
   std::erase(finding.evidence, "");
   if (departure.sides.empty()) return;
@@ -90,11 +92,12 @@ std::string_view difference(const Operation& odd, const Operation& usual) {
   if (odd.kind != usual.kind) return "operation";
   if (odd.root != usual.root) return "root";
   if (odd.type != usual.type && (reduces(odd.kind) || odd.count == usual.count)) return "type";
-  return odd.count != usual.count ? "count" : "operator";
+  if (odd.count != usual.count) return "count";
+  return odd.reduction != usual.reduction ? "operator" : "order";
 }
 
-std::string_view remedy(std::string_view field, bool same_line) {
-  if (!same_line || field == "operation")
+std::string_view remedy(std::string_view field, bool same_path) {
+  if (!same_path || field == "operation" || field == "order")
     return "make every rank call the same collectives in the same order; look for a condition, an early exit or a loop "
            "count that differs between ranks";
   if (field == "count") return "give every rank a tensor of the same size here; pad it, or agree on the size first";
@@ -115,26 +118,58 @@ bool are_on_one_line(const Analysis& analysis, const Member& one, const Member& 
          analysis.where(*other.process, other.collective(sequence)->site);
 }
 
+Path path_of(const Analysis& analysis, const Member& member, uint64_t sequence) {
+  return {analysis.locator, *member.process, member.collective(sequence)->site};
+}
+
+// Where both have the same outer frames, and go different ways inside them.
+void add_parting_frames(const Member& one, const Path& path, const Member& other, const Path& other_path, Finding& finding) {
+  const size_t depth = path.shared_with(other_path);
+  if (depth == 0 || depth >= std::min(path.frames.size(), other_path.frames.size())) return;
+  finding.evidence.push_back(fmt::format("their paths part in {}: {} is at {}, and {} at {}", path.frames[depth].function,
+                                         names_of(Members{&one}), short_location(*one.process, path.frames[depth]),
+                                         names_of(Members{&other}),
+                                         short_location(*other.process, other_path.frames[depth])));
+}
+
 void describe_sides(const Analysis& analysis, const std::vector<Members>& sides, uint64_t sequence, Finding& finding) {
   const Member& usual_member = *sides[0].front();
   const Member& odd_member = *sides[1].front();
   const Operation& usual = *usual_member.collective(sequence);
   const Operation& odd = *odd_member.collective(sequence);
   const auto verb = [](const Members& side) { return side.size() == 1 ? "calls" : "call"; };
-  finding.summary = fmt::format("{} {} {} where {} {} {}", names_of(sides[1]), verb(sides[1]), describe(odd),
-                                names_of(sides[0]), verb(sides[0]), describe(usual));
+  const Path odd_path = path_of(analysis, odd_member, sequence), usual_path = path_of(analysis, usual_member, sequence);
+  std::string odd_call = describe(*odd_member.process, odd), usual_call = describe(*usual_member.process, usual);
+  const bool is_same_call = odd_path == usual_path && module_name(*odd_member.process, odd) == module_name(*usual_member.process, usual);
+  if (odd_call == usual_call && odd.signature() != usual.signature()) {
+    odd_call += ", " + describe(odd) + ',';
+    usual_call = describe(usual);
+  } else if (odd_call == usual_call) {
+    odd_call += " at " + analysis.where(*odd_member.process, odd.site);
+    usual_call = "it at " + analysis.where(*usual_member.process, usual.site);
+  }
+  finding.summary = fmt::format("{} {} {} where {} {} {}", names_of(sides[1]), verb(sides[1]), odd_call,
+                                names_of(sides[0]), verb(sides[0]), usual_call);
   finding.place = {odd_member.process, odd.site};
-  finding.fix = remedy(difference(odd, usual), are_on_one_line(analysis, odd_member, usual_member, sequence));
+  finding.fix = remedy(difference(odd, usual), is_same_call);
+  if (is_same_call && purpose_of(*odd_member.process, odd).kind == Purpose::Kind::kReplicaStart)
+    finding.fix = "build the same model on every rank before wrapping it";
+  add_parting_frames(odd_member, odd_path, usual_member, usual_path, finding);
   if (is_written_as_barrier(analysis, *odd_member.process, odd) ||
       is_written_as_barrier(analysis, *usual_member.process, usual))
     finding.evidence.emplace_back("a barrier reaches NCCL as an all_reduce of one value");
   finding.table = {{"rank", "host", "GPU", "call", "at"}};
+  std::vector<std::string> origins{"from"};
   constexpr std::string_view kStates[] = {"called", "enqueued", "finished"};
   std::vector<Facts> listed;
   for (size_t i = 1; i <= sides.size(); ++i) {
     const Members& side = sides[i % sides.size()];
     const Operation& operation = *side.front()->collective(sequence);
-    const std::string place = analysis.where(*side.front()->process, operation.site);
+    const Process& process = *side.front()->process;
+    const std::string place = analysis.where(process, operation.site);
+    const std::optional<Frame> own_frame =
+        path_of(analysis, *side.front(), sequence).innermost_own_frame(&side == &sides.front() ? odd_path : usual_path);
+    const std::string origin = own_frame ? short_location(process, *own_frame) : place;
     listed.push_back(
         {{"ranks", ranks_of(processes_of(side))},
          {"operation", operation_name(operation.kind)},
@@ -144,11 +179,17 @@ void describe_sides(const Analysis& analysis, const std::vector<Members>& sides,
           reduces(operation.kind) ? Fact::Value(std::string(reduction_name(operation.reduction))) : Fact::Value()},
          {"root", operation.root >= 0 ? Fact::Value(int64_t{operation.root}) : Fact::Value()},
          {"location", place},
+         {"name", describe(process, operation)},
+         {"from", origin},
          {"state", kStates[static_cast<int>(operation.progress)]}});
     if (i > 5 && i != sides.size()) continue;
     finding.table.push_back(rank_cells(side));
     finding.table.back().insert(finding.table.back().end(), {describe(operation), place});
+    origins.push_back(origin);
   }
+  const bool origins_are_news = !std::equal(origins.begin() + 1, origins.end(), finding.table.begin() + 1,
+                                            [](const std::string& origin, const auto& row) { return origin == row.back(); });
+  for (size_t row = 0; origins_are_news && row < origins.size(); ++row) finding.table[row].push_back(origins[row]);
   if (sides.size() > 6)
     finding.evidence.push_back(fmt::format("there are {} different calls; the table shows six", sides.size()));
   finding.data.emplace_back("field", difference(odd, usual));
@@ -157,6 +198,7 @@ void describe_sides(const Analysis& analysis, const std::vector<Members>& sides,
     if (const Caught caught = caught_before(*member->process, *member->collective(sequence)))
       finding.evidence.push_back(describe(analysis, *member->process, caught));
   }
+  explain_parting(analysis, sides[1], sides[0], sequence, finding);
 }
 
 struct Mismatch {
@@ -165,38 +207,62 @@ struct Mismatch {
   bool is_on_one_line = false;  // So neither side is in a handler.
 };
 
+// The first members of all sides hold that collective. The ranks may have parted before it.
+Mismatch mismatch_at(const Analysis& analysis, std::vector<Members> sides, uint64_t noticed, bool earlier_ones_agree) {
+  const uint64_t sequence =
+      sides.size() == 2 ? first_shifted_pair(analysis.locator, *sides[0].front(), *sides[1].front(), noticed) : noticed;
+  // Members whose evidence does not reach back that far cannot stand for their side.
+  for (Members& side : sides)
+    std::ranges::stable_partition(side, [&](const Member* member) { return member->collective(sequence) != nullptr; });
+  Finding finding{.data = {{"sequence", sequence}}};
+  finding.evidence = {fmt::format("collective {} on {}{}", sequence,
+                                  communicator_name(analysis.locator, *sides[0].front()->communicator),
+                                  sequence > 1 && earlier_ones_agree ? "; all earlier ones agree" : "")};
+  if (sequence != noticed) {
+    finding.evidence.push_back(fmt::format(
+        "the sizes agreed, so NCCL paired these and went on; from here on, it combined values that do not belong together"));
+  }
+  blame(analysis, sides, sequence, finding);
+  describe_sides(analysis, sides, sequence, finding);
+  const Member &odd = *sides[1].front(), &usual = *sides[0].front();
+  return {std::move(finding), job_time(*odd.process, odd.collective(sequence)->called_ns),
+          are_on_one_line(analysis, odd, usual, sequence) &&
+              odd.collective(sequence)->kind == usual.collective(sequence)->kind};
+}
+
 std::optional<Mismatch> check_arguments(const Analysis& analysis, const Communicator& communicator) {
   const auto divergence = find_divergence(communicator.members);
   if (!divergence) return std::nullopt;
   const uint64_t sequence = divergence->sequence;
-  Mismatch mismatch{{.data = {{"sequence", sequence}}}};
-  Finding& finding = mismatch.finding;
   std::vector<Members> sides = sides_by(communicator.members, [&](const Member& member) {
     const Operation* operation = member.collective(sequence);
     return operation != nullptr ? std::optional(operation->signature()) : std::nullopt;
   });
-  if (sides.size() > 1) {
-    finding.evidence = {
-        fmt::format("collective {} on {}{}", sequence, communicator_name(analysis.locator, communicator),
-                    sequence > 1 && divergence->agreed + 1 == sequence ? "; all earlier ones agree" : "")};
-    blame(sides, sequence, finding);
-    describe_sides(analysis, sides, sequence, finding);
-    const Member& odd = *sides[1].front();
-    mismatch.time_ns = job_time(*odd.process, odd.collective(sequence)->called_ns);
-    mismatch.is_on_one_line = are_on_one_line(analysis, odd, *sides[0].front(), sequence) &&
-                              odd.collective(sequence)->kind == sides[0].front()->collective(sequence)->kind;
-  } else {
-    sides = sides_by(communicator.members, [&](const Member& member) { return member.digest_at(sequence); });
-    finding.summary = fmt::format("{} and {} made different calls somewhere in collectives {} to {}",
-                                  names_of(sides[1]), names_of(sides[0]), divergence->agreed + 1, sequence);
-    finding.evidence = {fmt::format("on {}; the calls have been overwritten, but their digests differ",
-                                    communicator_name(analysis.locator, communicator))};
-    finding.fix =
-        "run again with a larger GPUTRACE_BUFFER, or stop sooner, to see the call; then make all ranks agree on it";
-    finding.place = {sides[1].front()->process, sides[1].front()->site};
-    blame(sides, 0, finding);
-  }
-  return mismatch;
+  if (sides.size() > 1) return mismatch_at(analysis, std::move(sides), sequence, divergence->agreed + 1 == sequence);
+  sides = sides_by(communicator.members, [&](const Member& member) { return member.digest_at(sequence); });
+  Finding finding{
+      .summary = fmt::format("{} and {} made different calls somewhere in collectives {} to {}", names_of(sides[1]),
+                             names_of(sides[0]), divergence->agreed + 1, sequence),
+      .evidence = {fmt::format("on {}; the calls have been overwritten, but their digests differ",
+                               communicator_name(analysis.locator, communicator))},
+      .fix = "run again with a larger GPUTRACE_BUFFER, or stop sooner, to see the call; then make all ranks agree on it",
+      .data = {{"sequence", sequence}},
+      .place = {sides[1].front()->process, sides[1].front()->site}};
+  blame(analysis, sides, 0, finding);
+  return Mismatch{std::move(finding)};
+}
+
+// Where all calls have one size, ranks that are out of step agree until one of them has no more to make.
+std::optional<Mismatch> check_paths(const Analysis& analysis, const Communicator& communicator) {
+  const auto [behind, ahead] = std::ranges::minmax(communicator.members, {}, &Member::collective_count);
+  const uint64_t last = behind->collective_count;
+  const bool has_finished = behind->process->succeeded() || (behind->closed_ns != 0 && behind->state != MemberState::kAborted);
+  if (last == ahead->collective_count || !has_finished || behind->process->own_failure() != nullptr) return std::nullopt;
+  if (first_shifted_pair(analysis.locator, *behind, *ahead, last) == last) return std::nullopt;
+  std::vector<Members> sides = sides_by(communicator.members, [&](const Member& member) {
+    return member.collective(last) != nullptr ? std::optional(member.collective_count == last) : std::nullopt;
+  });
+  return mismatch_at(analysis, std::move(sides), last, true);
 }
 
 // The job ended well, yet some ranks made calls that the others never did.
@@ -228,7 +294,9 @@ std::optional<Mismatch> check_totals(const Analysis& analysis, const Communicato
     finding.place = {ahead.process, extra->site};
     time_ns = job_time(*ahead.process, extra->called_ns);
   }
-  blame(sides, 0, finding);
+  blame(analysis, sides, 0, finding);
+  const bool first_is_ahead = sides[0].front()->collective_count > sides[1].front()->collective_count;
+  explain_early_end(analysis, processes_of(sides[first_is_ahead ? 1 : 0]), processes_of(sides[first_is_ahead ? 0 : 1]), finding);
   return Mismatch{std::move(finding), time_ns};
 }
 
@@ -250,6 +318,7 @@ Findings check(const Analysis& analysis) {
     const auto counts_all = [](const Member* member) { return member->process->provenance.counts_operations; };
     if (communicator.members.size() < 2 || !std::ranges::all_of(communicator.members, counts_all)) continue;
     std::optional<Mismatch> mismatch = check_arguments(analysis, communicator);
+    if (!mismatch) mismatch = check_paths(analysis, communicator);
     if (!mismatch) mismatch = check_totals(analysis, communicator);
     if (!mismatch || (!mismatch->is_on_one_line && follows_a_failure(communicator, mismatch->time_ns))) continue;
     mismatch->finding.explains.standstills = processes_of(communicator.members);
@@ -266,17 +335,16 @@ extern const Rule kCollectiveMismatch{
     .name = "collective-mismatch",
     .meaning =
         "Ranks disagree on a collective: its operation, count, type, operator, root, or place in the order. NCCL does "
-        "not check this, so the job hangs or computes nonsense. The finding gives the first difference; the culprit "
-        "is the side that caught an error just before, or else the minority, or in a tie the side that broke the "
-        "pattern "
-        "of its own earlier steps. Without any of these, nobody is accused. Operations that only move data need equal "
-        "bytes, not equal types.",
+        "not check this, so the job hangs or computes nonsense. The finding gives the first place where the ranks' paths "
+        "part, even if the sizes still agreed there, and the reason if the stacks, the source or an exception show it. "
+        "Operations that only move data need equal bytes, not equal types, and calls from different lines may pair up.",
     .example = R"(if rank == 0:
     dist.barrier()  # the other ranks are already in the next all_reduce)",
     .fix = "Make all ranks call the same collectives, in the same order, with the same sizes.",
     .data =
-        "sequence, field (operation, count, type, operator, root or order), sides: ranks, operation, count, type, "
-        "operator, root, location, state (called, enqueued or finished)",
+        "sequence, field (operation, count, type, operator, root or order), reason (exception, caught-exception, "
+        "skipped-module, rank-condition or uneven-steps; absent if unknown), sides: ranks, operation, count, type, "
+        "operator, root, location, name, from, state (called, enqueued or finished)",
     .depth = Depth::kDisagreement,
     .means_hang = true,
     .check = check};

@@ -2,8 +2,10 @@
 #include <csignal>
 
 #include "analyzers/blame/incident_kinds.hpp"
+#include "analyzers/blame/reasons.hpp"
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/absentees.hpp"
+#include "analyzers/rules/shared/partings.hpp"
 
 namespace gputrace {
 namespace {
@@ -45,6 +47,7 @@ Finding describe_death(const Analysis& analysis, const Process& process) {
     finding.place.site = incident->site();
     finding.summary += fmt::format(" after {}", incident->failure() != nullptr ? describe(*incident->failure())
                                                                                : outcome_of(process, *incident->call));
+    add_traceback(analysis, {process, *incident}, finding);
   } else if (last != nullptr) {
     finding.evidence.push_back(
         fmt::format("its last call was {} at {}", describe(process, *last), analysis.where(process, last->site)));
@@ -120,6 +123,34 @@ Finding departure_of(const Analysis& analysis, const Processes& departed) {
   if (!is_certain || !are_outnumbered || !all_succeeded) finding.confidence = Confidence::kProbable;
   if (are_the_majority && all_succeeded && !fallout.gatherings.empty() && departed.size() > 1)
     blame_stragglers(analysis, departed, *fallout.gatherings.front(), finding);
+  if (all_succeeded) explain_early_end(analysis, departed, processes_of(fallout.waiters), finding);
+  return finding;
+}
+
+// A rank that has failed, but cannot show its error or end, because what it does on its way out never returns.
+std::optional<Finding> held_up_failure(const Analysis& analysis) {
+  if (analysis.waits.serious_waits().empty()) return std::nullopt;
+  Processes failing;
+  const Exception* first = nullptr;
+  for (const auto& process : analysis.job.processes) {
+    const Exception* exception = has_peers(analysis.job, *process) ? held_up_exception(analysis.locator, *process) : nullptr;
+    const bool follows_its_end = exception != nullptr && process->gave_up_ns && *process->gave_up_ns < exception->time_ns;
+    if (exception == nullptr || follows_its_end || (first != nullptr && exception->type != first->type)) continue;
+    if (first == nullptr) first = exception;
+    failing.push_back(process.get());
+  }
+  if (first == nullptr) return std::nullopt;
+  const Process& process = *failing.front();
+  const Sighting::Thread* seen = process.sighting ? process.sighting->main_thread() : nullptr;
+  Finding finding{.summary = fmt::format("{} raised {}, and {} held up at {} before the error can be shown",
+                                         names_of(failing), describe(*first), failing.size() == 1 ? "is" : "are",
+                                         analysis.where(process, seen != nullptr ? seen->site : process.last_call()->site)),
+                  .fix = "fix that error; and on the way out of a failure, do not wait for other ranks or for work that "
+                         "needs them",
+                  .data = {{"signal", process.signal}, {"exit_code", process.exit_code}},
+                  .place = {&process, first->site},
+                  .explains = {.standstills = failing}};
+  for (const Process* one : failing) finding.culprits.push_back(as_culprit(*one));
   return finding;
 }
 
@@ -145,6 +176,7 @@ Findings check(const Analysis& analysis) {
   // All ranks failing is no one rank's death, and one that has not ended yet is no death at all.
   const bool all_failed = (failed.size() == ranks && ranks > 1) || fill_a_world(analysis.job, failed);
   if (!all_failed && std::ranges::any_of(failed, &Process::ended)) found.push_back(death_of(analysis, failed));
+  if (auto held_up = failed.empty() ? held_up_failure(analysis) : std::nullopt) found.push_back(std::move(*held_up));
   if (const Processes departed = departed_absentees(analysis); !departed.empty() && failed.empty())
     found.push_back(departure_of(analysis, departed));
   return found;
@@ -158,7 +190,7 @@ extern const Rule kDeadRank{
         "A rank died or left while the others needed it. Their hangs, timeouts and deaths at the launcher's hands "
         "follow from that. If another rule explains why it died, that rule's finding takes this one's place. If the "
         "others went on with a new communicator, it is a note. If most ranks finished well, the few that still wait "
-        "for them are accused.",
+        "for them are accused. A rank whose exception is held up in `finally` or `__exit__` counts as dead.",
     .example =
         "The kernel's out-of-memory killer ends rank 5, and all others report an NCCL timeout ten minutes later.",
     .fix = "Look at that rank and its host alone.",

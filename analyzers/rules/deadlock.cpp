@@ -16,7 +16,7 @@ std::string name_for(const Analysis& analysis, const Gathering& gathering, const
   const auto own = std::ranges::find(gathering.parties, &process, &Gathering::Party::process);
   const Gathering::Party& party = own != gathering.parties.end() ? *own : gathering.parties.front();
   std::string call =
-      fmt::format("{} at {}", party.operation != nullptr ? describe(*party.operation) : subject_of(gathering),
+      fmt::format("{} at {}", party.operation != nullptr ? describe(*party.process, *party.operation) : subject_of(gathering),
                   analysis.where(*party.process, party.site));
   if (gathering.communicator == nullptr) return call;
   return fmt::format("{} (on {})", call, communicator_name(analysis.locator, *gathering.communicator));
@@ -31,10 +31,10 @@ std::string describe(const Analysis& analysis, const Cycle::Side& side) {
 }
 
 // Ranks stand at different calls for good reasons here, so they are counted only as inside NCCL or outside it.
-Departure departure_in_long_cycle(const Cycle& cycle, const std::vector<Side>& sides) {
+Departure departure_in_long_cycle(Locator& locator, const Cycle& cycle, const std::vector<Side>& sides) {
   size_t ranks = 0;
   for (const Side& side : sides) ranks += side.size();
-  const Departure departure = find_departure(sides, kNoVote);
+  const Departure departure = find_departure(locator, sides, kNoVote);
   for (size_t side = 0; side < sides.size() && departure.ground != Departure::Ground::kCaughtError; ++side) {
     if (cycle.sides[side].gathering->kind == Gathering::Kind::kHost && 2 * sides[side].size() < ranks)
       return {Departure::Ground::kVote, {side}};
@@ -43,31 +43,31 @@ Departure departure_in_long_cycle(const Cycle& cycle, const std::vector<Side>& s
 }
 
 // Only ranks that belong to both groups had the choice between the two calls, so their vote counts first.
-Departure departure_between_two(const Cycle& cycle, std::vector<Side>& sides) {
+Departure departure_between_two(Locator& locator, const Cycle& cycle, std::vector<Side>& sides) {
   std::vector<Side> choosers = sides;
   for (size_t side = 0; side < 2; ++side) {
     const Communicator* other = cycle.sides[1 - side].gathering->communicator;
-    if (other == nullptr) return find_departure(sides, 0);
+    if (other == nullptr) return find_departure(locator, sides, 0);
     if (!other->complete()) continue;
     std::set<const Process*> members;
     for (const Member* member : other->members) members.insert(member->process);
     std::erase_if(choosers[side], [&](const Gathering::Party& party) { return !members.contains(party.process); });
   }
   const bool has_bystanders = choosers[0].size() + choosers[1].size() < sides[0].size() + sides[1].size();
-  if (!has_bystanders) return find_departure(sides, 0);
+  if (!has_bystanders) return find_departure(locator, sides, 0);
   if (!choosers[0].empty() && !choosers[1].empty()) {
-    if (Departure departure = find_departure(choosers, 0); departure.is_certain) {
+    if (Departure departure = find_departure(locator, choosers, 0); departure.is_certain) {
       sides = choosers;
       return departure;
     }
   }
-  Departure departure = find_departure(sides, 0);
+  Departure departure = find_departure(locator, sides, 0);
   departure.is_certain &= departure.ground != Departure::Ground::kVote;
   return departure;
 }
 
 // Returns the side to point at.
-const Cycle::Side& blame(const Cycle& cycle, Finding& finding) {
+const Cycle::Side& blame(Locator& locator, const Cycle& cycle, Finding& finding) {
   // Without a culprit, the smallest side is the likeliest, and a call outside NCCL the least usual.
   const Cycle::Side& smallest = *std::ranges::min_element(cycle.sides, {}, [](const Cycle::Side& side) {
     return std::pair(side.parties.size(), side.gathering->kind != Gathering::Kind::kHost);
@@ -76,7 +76,7 @@ const Cycle::Side& blame(const Cycle& cycle, Finding& finding) {
   std::vector<Side> sides;
   std::ranges::transform(cycle.sides, std::back_inserter(sides), &Cycle::Side::parties);
   const Departure departure =
-      sides.size() == 2 ? departure_between_two(cycle, sides) : departure_in_long_cycle(cycle, sides);
+      sides.size() == 2 ? departure_between_two(locator, cycle, sides) : departure_in_long_cycle(locator, cycle, sides);
   if (departure.sides.empty()) return smallest;
   if (!departure.is_certain) {
     finding.confidence = Confidence::kProbable;
@@ -111,7 +111,7 @@ Finding describe_cycle(const Analysis& analysis, const Cycle& cycle) {
                          std::ranges::any_of(stuck, [](const Process* one) { return one->gave_up_ns.has_value(); }) ||
                          analysis.timed_out(analysis.waits.waiting_for(stuck).waiters);
   finding.severity = cycle.is_certain || timed_out ? Severity::kError : Severity::kWarning;
-  const Gathering::Party& shown = blame(cycle, finding).parties.front();
+  const Gathering::Party& shown = blame(analysis.locator, cycle, finding).parties.front();
   finding.place = {shown.process, shown.site};
   finding.data.emplace_back("ranks", ranks_of(stuck));
   return finding;

@@ -12,7 +12,10 @@ Finding left_over(const Analysis& analysis, const Failing& failing) {
                {.summary = fmt::format("the error at {} is left over from {}, which returned {} earlier", noticed,
                                        describe(process, call), result_name(call)),
                 .evidence = {"the runtime keeps an error until somebody reads it; the work in between succeeded"},
-                .fix = "call cudaGetLastError() after a call that is allowed to fail, or fix that call",
+                .fix = call.site.python != 0
+                           ? "avoid that earlier failure, even though the program gets past it; if it is in an "
+                             "extension, that must clear its error with cudaGetLastError()"
+                           : "call cudaGetLastError() after a call that is allowed to fail, or fix that call",
                 .data = {{"result", call.result}, {"noticed_at", noticed}, {"suspects", std::vector<Facts>()}},
                 .place = {&process, call.site}},
                call.device);
@@ -66,7 +69,7 @@ extern const Rule kDelayedError{
         "or an earlier call failed and nobody cleared its error.",
     .example = "A kernel writes out of bounds, and \"illegal memory access\" appears at the next copy to the CPU.",
     .fix = "Look at the launches that the finding lists; CUDA_LAUNCH_BLOCKING=1 narrows them to one.",
-    .data = "result, noticed_at, suspects: kernel, location, launches",
+    .data = "result, noticed_at, suspects: kernel, location, launches, in_graph",
     .depth = Depth::kEarlierWork,
     .check = check};
 

@@ -53,7 +53,7 @@ extern const Rule kDeviceAssert{
         "that checks indices or labels.",
     .example = "A label equals the number of classes in cross_entropy, and the error appears at loss.item().",
     .fix = "Check indices and labels against their ranges.",
-    .data = "suspects: kernel, location, launches",
+    .data = "suspects: kernel, location, launches, in_graph",
     .depth = Depth::kEarlierWork,
     .needs_history = false,
     .check = check};

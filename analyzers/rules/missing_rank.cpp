@@ -43,6 +43,39 @@ bool could_be_waiting_unseen(const Analysis& analysis, const Processes& roots, c
   return !world.complete() || std::ranges::any_of(world.by_rank, is_unaccounted);
 }
 
+std::string_view words_for(Occupation occupation) {
+  constexpr std::string_view kWords[] = {"",
+                                         "busy on the CPU",
+                                         "blocked",
+                                         "sleeping",
+                                         "blocked on a lock, a queue or another thread",
+                                         "blocked until a child process ends",
+                                         "blocked on a pipe",
+                                         "blocked on a socket",
+                                         "blocked on a file",
+                                         "blocked on input from the terminal",
+                                         "blocked until a signal comes",
+                                         "blocked on a pipe or a socket"};
+  static_assert(std::size(kWords) == static_cast<size_t>(Occupation::kLast) + 1);
+  return kWords[static_cast<size_t>(occupation)];
+}
+
+// What followed its last call on another line in its earlier steps. Between the two lies whatever keeps it.
+const Call* usual_next_call(const Analysis& analysis, const Process& process, const Call& last) {
+  const std::string place = analysis.where(process, last.site);
+  const auto is_same = [&](const Call& call) { return call.site == last.site && call.thread == last.thread; };
+  const std::span<const Call> earlier(process.calls.data(), &last);
+  const Call* next = nullptr;
+  for (auto call = earlier.rbegin(); call != earlier.rend(); ++call) {
+    if (is_same(*call) && next != nullptr) return next;
+    const bool is_elsewhere = call->site.python != 0 ? call->site.python != last.site.python : last.site.python == 0;
+    if (call->thread != last.thread || !is_elsewhere || !call->site.is_known() || call->inside_nccl) continue;
+    if (call - earlier.rbegin() > 20'000) break;
+    if ((next != nullptr && call->site == next->site) || analysis.where(process, call->site) != place) next = &*call;
+  }
+  return nullptr;
+}
+
 void add_places(const Analysis& analysis, const Process& process, Finding& finding) {
   std::string last_seen_at;
   if (const Call* last = process.last_call(); last != nullptr && process.provenance.shows_history) {
@@ -56,13 +89,22 @@ void add_places(const Analysis& analysis, const Process& process, Finding& findi
     const int64_t since_ns = std::max(previous_operation_ns(process, INT64_MAX), last->begin_ns - kSecond);
     if (const Caught caught = caught_between(process, since_ns, process.signalled_ns.value_or(INT64_MAX)))
       finding.evidence.push_back(describe(analysis, process, caught));
+    if (const Call* next = present_place(process) == nullptr ? usual_next_call(analysis, process, *last) : nullptr) {
+      finding.evidence.push_back(fmt::format("in earlier steps its next call was at {}, so it is probably between the two",
+                                             analysis.where(process, next->site)));
+    }
   }
   const Sighting::Thread* thread = present_place(process);
   if (thread != nullptr && analysis.locator.location(process, thread->site)) {
     const std::string place = analysis.where(process, thread->site);
     finding.place = {&process, thread->site};
     finding.evidence.push_back(
-        fmt::format("{} {} at {}", name_of(process), process.ended() ? "was then" : "is now", place));
+        fmt::format("{} {} at {}{}{}", name_of(process), process.ended() ? "was then" : "is now", place,
+                    thread->occupation != Occupation::kUnknown ? ", " : "", words_for(thread->occupation)));
+    const Frame innermost = analysis.locator.stack(process, thread->site, false).front();
+    if (short_location(process, innermost) != place)
+      finding.evidence.back() += fmt::format(", in {} at {}", innermost.function, short_location(process, innermost));
+    if (thread->occupation != Occupation::kUnknown) finding.data.emplace_back("busy", thread->occupation == Occupation::kBusy);
     if (last_seen_at.empty()) last_seen_at = place;
   }
   if (!last_seen_at.empty()) finding.data.emplace_back("last_seen_at", last_seen_at);
@@ -76,6 +118,9 @@ std::string remedy(const Process& root) {
         root.pid, root.host);
   constexpr std::string_view kReasons =
       "(a branch that only it takes, slow data, a lock); every rank must reach every collective";
+  if (present_place(root) != nullptr && present_place(root)->occupation == Occupation::kBusy)
+    return "if that work is meant to take so long, do it before the job starts, share it among the ranks, or raise the "
+           "timeout of the process group; otherwise find out why it does not end";
   if (present_place(root) != nullptr) return fmt::format("find out what keeps it there {}", kReasons);
   return fmt::format("find out what it does after its last call {}; {}", kReasons,
                      root.state == State::kRunning
@@ -254,7 +299,7 @@ extern const Rule kMissingRank{
         "is one of several, or left no trace, nobody is accused.",
     .example = "Rank 0 alone runs a long validation or hangs in its data loader, while the others wait in all_reduce.",
     .fix = "Look at what that rank does after the line where it was last seen.",
-    .data = "last_seen_at, waiting_ranks",
+    .data = "last_seen_at, busy (absent if unknown), waiting_ranks",
     .depth = Depth::kAbsence,
     .means_hang = true,
     .needs_history = false,

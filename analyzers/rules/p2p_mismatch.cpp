@@ -9,7 +9,7 @@ namespace {
 
 // A rank that gives up the rest of its step after an error goes on with the next step's transfers.
 void blame_caught_error(const Analysis& analysis, const std::vector<Side>& ends, Finding& finding) {
-  const Departure departure = find_departure(ends, 0);
+  const Departure departure = find_departure(analysis.locator, ends, 0);
   if (departure.ground != Departure::Ground::kCaughtError && departure.ground != Departure::Ground::kEarlierError) {
     // Either may also have left out transfers, so that the wrong ones are paired.
     if (departure.ground != Departure::Ground::kNone) finding.confidence = Confidence::kProbable;

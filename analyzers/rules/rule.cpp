@@ -2,7 +2,23 @@
 
 #include <algorithm>
 
+#include "analyzers/knowledge/installed_code.hpp"
+
 namespace gputrace {
+namespace {
+
+// Its last line, or the end of that if it is long.
+std::string_view end_of(std::string_view message) {
+  constexpr size_t kLongest = 240;
+  message = slice(message, 0, message.find("\nException raised from "));
+  message = slice(message, 0, message.find_last_not_of(" \n") + 1);
+  const std::string_view line = slice(message, message.rfind('\n') + 1);
+  if (line.size() <= kLongest) return line;
+  const std::string_view end = slice(line, line.size() - kLongest);
+  return slice(end, end.find(' ') + 1);
+}
+
+}  // namespace
 
 std::vector<Failing> Analysis::own_incidents() const {
   std::vector<Failing> own;
@@ -27,6 +43,27 @@ Explains everything_on(const Communicator& communicator) {
     }
   }
   return explains;
+}
+
+void add_traceback(const Analysis& analysis, const Failing& failing, Finding& finding) {
+  const auto& [process, incident] = failing;
+  if (incident.exception == nullptr) return;
+  const auto tell = [&](std::string_view lead, std::string_view text) {
+    const std::string told = finding.summary + join(finding.evidence, "\n", SIZE_MAX);
+    if (!text.empty() && !contains(told, text)) finding.evidence.push_back(fmt::format("{}{}", lead, text));
+  };
+  // Errors of CUDA and NCCL end in general advice.
+  if (incident.call == nullptr) tell("the message ends: ", end_of(incident.message()));
+
+  const Place caller = incident.wrapper != nullptr ? Place{&process, incident.wrapper->site}
+                       : incident.relayed_as != nullptr ? Place{incident.relayed_by, incident.relayed_as->site}
+                                                        : Place{};
+  if (caller.process == nullptr) return;
+  const Exception& outer = incident.wrapper != nullptr ? *incident.wrapper : *incident.relayed_as;
+  tell(fmt::format("it came to light at {}, as: ", analysis.where(*caller.process, caller.site)), first_line(outer.message));
+  const std::optional<Frame> own = analysis.locator.location(*finding.place.process, finding.place.site);
+  const std::optional<Frame> callers = analysis.locator.location(*caller.process, caller.site);
+  if ((!own || is_installed(own->file)) && callers && !is_installed(callers->file)) finding.place = caller;
 }
 
 Finding about(const Failing& failing, Finding finding, int ordinal) {

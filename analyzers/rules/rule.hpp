@@ -35,6 +35,9 @@ inline const Incident* own_incident(const Process& process) { return process.inc
 // Makes the finding the explanation of the incident, and gives it that one's culprit and place where it has none.
 Finding about(const Failing& failing, Finding finding, int ordinal = kNoDevice);
 
+// Adds what the traceback told and the finding does not yet, and moves a place that is not the user's to the caller's.
+void add_traceback(const Analysis& analysis, const Failing& failing, Finding& finding);
+
 // The standstill of all members of a communicator that did not come up, and their failures since it was begun.
 Explains everything_on(const Communicator& communicator);
 

@@ -56,6 +56,20 @@ Finding describe_stall(const Analysis& analysis, const Stall& stall, bool timed_
   return finding;
 }
 
+Stall with_graphs_opened(Stall stall) {
+  const Process& process = *stall.waiter.process;
+  for (const Work& work : std::exchange(stall.kernels, {})) {
+    const auto graph = process.graphs.find(work.graph);
+    if (graph == process.graphs.end()) {
+      stall.kernels.push_back(work);
+      continue;
+    }
+    for (const Call& launch : graph->second)
+      stall.kernels.push_back({launch.as<Call::Launch>().kernel, launch.site, work.launched_ns, work.graph});
+  }
+  return stall;
+}
+
 Findings check(const Analysis& analysis) {
   // Of a process's waits, the one with the fewest kernels in doubt says most.
   std::map<const Process*, const Stall*> by_process;
@@ -75,7 +89,7 @@ Findings check(const Analysis& analysis) {
   const bool timed_out = analysis.timed_out(waiters) || analysis.timed_out(analysis.waits.waiting_for(stuck).waiters);
   Findings found;
   for (const Process* process : in_rank_order(stuck))
-    found.push_back(describe_stall(analysis, *by_process.at(process), timed_out));
+    found.push_back(describe_stall(analysis, with_graphs_opened(*by_process.at(process)), timed_out));
   return found;
 }
 

@@ -59,7 +59,8 @@ Finding describe_incident(const Analysis& analysis, const Failing& failing) {
     finding.evidence.push_back(tensor_sentence(*tensors[i]));
   const bool shows_last_call = incident.is_only_an_ending() && process.last_call() != nullptr;
   finding.place = {&process, shows_last_call ? process.last_call()->site : incident.site()};
-  const std::optional<Frame> frame = analysis.locator.location(process, finding.place.site);
+  add_traceback(analysis, failing, finding);
+  const std::optional<Frame> frame = analysis.locator.location(*finding.place.process, finding.place.site);
   if (shows_last_call && frame) finding.evidence.emplace_back("the place shown is that of its last CUDA or NCCL call");
   finding.fix =
       incident.is_only_an_ending() && process.signal == SIGKILL ? advice_on_kill(process) : where_to_start(frame);
@@ -70,6 +71,8 @@ Finding describe_incident(const Analysis& analysis, const Failing& failing) {
                   {"exit_code", process.exit_code},
                   {"signal", process.signal},
                   {"tensors", tensor_facts(tensors)}};
+  if (incident.was_only_printed)
+    finding.evidence.emplace_back("the program printed the error and went on, but that kernel never ran");
   finding.merge_key = failure != nullptr ? failure->type : finding.summary;
   finding = about(failing, std::move(finding));
   if (incident.is_only_an_ending() && is_one_of_several_unseen_deaths(analysis.job, process))

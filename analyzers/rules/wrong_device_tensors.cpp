@@ -32,7 +32,7 @@ std::optional<Pair> find_pair(Values tensors, bool with_scalars, bool with_host_
   return on_gpu(*odd) && is_weight(*odd) ? Pair{*usual, *odd} : Pair{*odd, *usual};
 }
 
-// Names on the user's own line say most; then the operation's own operands; then whatever else is in the user's frame.
+// Names on the user's own line say most; then the operation's own operands. Other tensors of the frame have no part in it.
 std::optional<Pair> find_operands(const Process& process, const Exception& exception, const UserLine& line) {
   const bool host_arrays = exception.means(Meaning::kHostArray);
   const std::vector<Frame> frames = process.stacks.python(exception.site.python);
@@ -49,7 +49,31 @@ std::optional<Pair> find_operands(const Process& process, const Exception& excep
     if (named.size() == 2 && std::find(named.begin(), named.end(), device_of(tensor)) != named.end())
       return Pair{tensor, nullptr};
   }
-  return find_pair(line.all, false, host_arrays);
+  return std::nullopt;
+}
+
+// As Python code. Each rank has a GPU of its own, so advice that names one would be wrong for the others.
+std::string target_in_code(const Process& process, const Pair& pair, const UserLine& line, std::string_view device) {
+  if (!process.rank || process.declared.world_size < 2 || !device.starts_with("cuda")) return fmt::format("\"{}\"", device);
+  const bool is_on_line = std::ranges::count(line.on_line, pair.usual) != 0;
+  return is_on_line ? pair.usual->name + ".device" : "torch.cuda.current_device()";
+}
+
+std::optional<Finding> cpu_tensor_in_collective(const Analysis& analysis, const Failing& failing, const Exception& exception) {
+  if (!exception.means(Meaning::kCpuTensorInCollective)) return std::nullopt;
+  const UserLine line = user_line(analysis, failing.process, exception);
+  const auto tensor = std::ranges::find(line.on_line, "cpu", device_of);
+  Finding finding{.summary = "a tensor on the CPU is given to NCCL, which takes only those on a GPU",
+                  .evidence = {describe(exception)},
+                  .fix = "move it to the rank's own GPU first, with .cuda(); or use a Gloo group for tensors on the CPU",
+                  .data = {{"operand_device", "cpu"}, {"device", "cuda"}}};
+  if (tensor == line.on_line.end()) return about(failing, finding);
+  const std::string& name = (*tensor)->name;
+  finding.summary = fmt::format("`{}` is on cpu, but NCCL takes only tensors on a GPU", name);
+  finding.evidence.insert(finding.evidence.begin(), tensor_sentence(**tensor));
+  finding.fix = fmt::format("move it to the rank's own GPU first: {0} = {0}.cuda(); or use a Gloo group for it", name);
+  finding.data.insert(finding.data.end(), {{"operand", name}, {"tensors", tensor_facts({*tensor})}});
+  return about(failing, finding);
 }
 
 std::string remedy(const Exception& exception, const Pair& pair, std::string_view target, bool accumulates) {
@@ -59,7 +83,7 @@ std::string remedy(const Exception& exception, const Pair& pair, std::string_vie
            "parameters are";
   }
   if (accumulates)
-    return fmt::format("add out of place ({0} = {0} + ...), or create `{0}` on the GPU with device=\"{1}\"", name,
+    return fmt::format("add out of place ({0} = {0} + ...), or create `{0}` on the GPU with device={1}", name,
                        target);
   if (pair.usual == nullptr && exception.means(Meaning::kToHostArray))
     return fmt::format("copy it to the CPU first: {}.cpu().numpy()", name);
@@ -69,11 +93,11 @@ std::string remedy(const Exception& exception, const Pair& pair, std::string_vie
   if (device_of(pair.odd) == "host") return fmt::format("convert `{}` to a GPU array first", name);
   if (is_weight(pair.odd))
     return fmt::format(
-        "move the model with .to(\"{}\"); layers in a plain list are left behind, so keep them in a ModuleList",
+        "move the model with .to({}); layers in a plain list are left behind, so keep them in a ModuleList",
         target);
   if (name.starts_with("self."))
     return fmt::format("register `{}` with register_buffer, so that it moves with the model", name);
-  return fmt::format("move {} first: {} = {}.to(\"{}\")", is_weight(pair.usual) ? "the batch" : "it", name, name,
+  return fmt::format("move {} first: {} = {}.to({})", is_weight(pair.usual) ? "the batch" : "it", name, name,
                      target);
 }
 
@@ -84,6 +108,7 @@ void check_framework_operands(const Analysis& analysis, const Failing& failing, 
   std::vector<const Exception*> exceptions = incident.causes;
   if (incident.exception != nullptr) exceptions.insert(exceptions.begin(), incident.exception);
   for (const Exception* exception : exceptions) {
+    if (auto finding = cpu_tensor_in_collective(analysis, failing, *exception)) return found.push_back(std::move(*finding));
     // Programs hold tensors on several devices all the time; it only matters if that is what was refused.
     if (!exception->means(Meaning::kAboutPlacement)) continue;
     const UserLine line = user_line(analysis, process, *exception);
@@ -97,7 +122,8 @@ void check_framework_operands(const Analysis& analysis, const Failing& failing, 
           about(failing, {.confidence = Confidence::kProbable,
                           .summary = fmt::format("this line mixes tensors on {} and {}", named[0], named[1]),
                           .evidence = {describe(*exception)},
-                          .fix = fmt::format("create or move all operands with device=\"{}\"", named[1]),
+                          .fix = fmt::format("create or move all operands with device={}",
+                                             target_in_code(process, {}, line, named[1])),
                           .data = {{"device", named[1]}, {"operand_device", named[0]}}}));
     }
     const std::string_view name = pair->odd->name;
@@ -111,7 +137,7 @@ void check_framework_operands(const Analysis& analysis, const Failing& failing, 
     Values operands{pair->odd};
     if (pair->usual != nullptr) operands.push_back(pair->usual);
 
-    Finding finding{.fix = remedy(*exception, *pair, other, accumulates),
+    Finding finding{.fix = remedy(*exception, *pair, target_in_code(process, *pair, line, other), accumulates),
                     .place = {&process, {incident.site().native, exception->site.python}}};
     finding.summary = accumulates
                           ? fmt::format("`{}` is a CPU scalar, updated in place with {} on {}", name, other_name, other)
@@ -120,6 +146,7 @@ void check_framework_operands(const Analysis& analysis, const Failing& failing, 
     finding.evidence.push_back(describe(*exception));
     finding.data = {
         {"operand", name}, {"operand_device", device}, {"device", other}, {"tensors", tensor_facts(operands)}};
+    add_traceback(analysis, failing, finding);
     return found.push_back(about(failing, finding, parse_integer(slice(other, 5)).value_or(kNoDevice)));
   }
 }

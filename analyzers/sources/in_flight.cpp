@@ -100,7 +100,8 @@ class InFlight {
 
   Work work_of(const Event& launch) const {
     return {launch.kind == wire::Kind::kLaunch ? launch.payload<wire::Launch>().kernel : 0, site_of(launch.site),
-            trace_.time_ns(launch.begin)};
+            trace_.time_ns(launch.begin),
+            launch.kind == wire::Kind::kGraphLaunch ? launch.payload<wire::Handles>().detail : 0};
   }
 
   std::optional<Work> last_kernel(const Horizon& horizon) const {

@@ -180,8 +180,8 @@ class Replay {
   void take_cuda_call(const Event& event) {
     const auto key = stream_of(event);
     const uint64_t object = event.has_handles() ? event.payload<wire::Handles>().object : 0;
-    if (event.kind == Kind::kCreateStream && key && event.payload<wire::Handles>().blocking != 0)
-      return order_.note_creation(*key, event.payload<wire::Handles>().blocking == wire::kBlockingStream);
+    if (event.kind == Kind::kCreateStream && key && event.payload<wire::Handles>().detail != 0)
+      return order_.note_creation(*key, event.payload<wire::Handles>().detail == wire::kBlockingStream);
     if (event.kind == Kind::kSyncEvent || event.kind == Kind::kPollEvent) return observe_event(event, object);
     if (key && is_queued_on_stream(event)) return take_stream_call(event, order_.index_of(*key), object);
     // Frees wait for the whole GPU, and so may allocations and the loading of modules.

@@ -20,7 +20,8 @@ void import_snapshot(const Trace& trace, Process& process) {
   Sighting& sighting = process.sighting.emplace();
   for (const auto& thread : trace.all<wire::ThreadStack>()) {
     sighting.threads.push_back({thread.thread, std::string(thread.tail), thread.is_main != 0, site_of(thread.site),
-                                plausible(thread.still_ns)});
+                                plausible(thread.still_ns),
+                                thread.occupation <= Occupation::kLast ? thread.occupation : Occupation::kUnknown});
   }
   if (snapshots.empty()) {
     sighting.taken_ns = plausible(sightings.back().taken_ns);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "analyzers/sources/history.hpp"
 #include "analyzers/sources/replay.hpp"
 #include "analyzers/sources/snapshot.hpp"
 #include "analyzers/sources/trace_limits.hpp"
@@ -186,6 +187,7 @@ std::unique_ptr<Process> import_trace(Trace trace, const ImportBudget& budget) {
   read_devices(trace, process);
   read_memory(trace, process);
   count_work(trace, process);
+  import_history(trace, process);
   for (const Failure& failure : trace.failures) process.exceptions.push_back(exception_of(trace, failure));
   for (const auto& record : trace.all<wire::Communicator>()) {
     process.members.push_back(member_of(trace, record));
@@ -202,6 +204,7 @@ std::unique_ptr<Process> import_trace(Trace trace, const ImportBudget& budget) {
   trace.keep_latest(budget.calls, kNcclCallsKept);
   trace.header.rings[wire::kCollectiveRing] = collective_ring;
   read_calls(view, order, process.calls);
+  import_graphs(trace, process);
   read_limits(trace, process);
   import_snapshot(trace, process);
   return std::make_unique<Process>(std::move(process));

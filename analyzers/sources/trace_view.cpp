@@ -36,18 +36,31 @@ std::vector<Operand> if_any_out_of_reach(std::span<const wire::Operand> operands
   return listed;
 }
 
+std::shared_ptr<const LaunchLimits> limits_of(const Event& event) {
+  const wire::LaunchLimits* limits = event.limits();
+  if (limits == nullptr) return nullptr;
+  return std::make_shared<LaunchLimits>(LaunchLimits{
+      std::to_array(limits->grid), std::to_array(limits->block), event.payload<wire::Launch>().shared_bytes,
+      limits->most_threads, limits->registers, limits->static_shared_bytes, limits->most_dynamic_shared_bytes,
+      limits->device_shared_bytes, limits->device_registers});
+}
+
 decltype(Call::details) details_of(const Trace& trace, const Event& event) {
   if (event.has_ordinals())
     return Call::Ordinals{event.payload<wire::Ordinals>().ordinal, event.payload<wire::Ordinals>().peer};
-  if (event.has_handles())
-    return Call::Handles{event.payload<wire::Handles>().stream_device, event.payload<wire::Handles>().object_device};
-  if (event.kind == Kind::kLaunch || event.kind == Kind::kKernelQuery) {
+  if (event.has_handles()) {
+    const auto& handles = event.payload<wire::Handles>();
+    return Call::Handles{handles.stream_device, handles.object_device,
+                         event.kind == Kind::kGraphLaunch ? handles.detail : 0};
+  }
+  if (wire::carries<wire::Launch>(event.kind)) {
     const auto& launch = event.payload<wire::Launch>();
     return Call::Launch{.kernel = launch.kernel,
                         .blocks = uint64_t{launch.grid_x} * launch.grid_y * launch.grid_z,
                         .threads = uint32_t{launch.block_x} * launch.block_y * launch.block_z,
                         .stream_device = launch.stream_device,
-                        .operands = if_any_out_of_reach(event.operands())};
+                        .operands = if_any_out_of_reach(event.operands()),
+                        .limits = limits_of(event)};
   }
   if (event.kind == Kind::kModuleLoad) return Call::Launch{.module = event.payload<wire::ModuleLoad>().module};
   if (event.kind == Kind::kAllocate || event.kind == Kind::kFree) {
@@ -163,7 +176,7 @@ Device device_of(const wire::Device& device) {
 }
 
 Exception exception_of(const Trace& trace, const Failure& failure) {
-  static_assert(static_cast<int>(Raised::kDriverLog) == static_cast<int>(wire::FailureKind::kDriverLog));
+  static_assert(static_cast<int>(Raised::kInFlight) == static_cast<int>(wire::FailureKind::kInFlight));
   static_assert(static_cast<int>(Value::Kind::kIntegers) == static_cast<int>(wire::ValueKind::kIntegers));
   Exception exception{static_cast<Raised>(failure.head.kind),
                       failure.head.thread,
@@ -215,7 +228,10 @@ Operation operation_of(const Trace& trace, const Event& event) {
           call.root,
           call.operation,
           call.type,
-          call.reduction};
+          call.reduction,
+          Progress::kEnqueued,
+          call.in_handler != 0,
+          call.module};
 }
 
 TraceView::TraceView(const Trace& viewed) : trace(viewed) {

@@ -3,6 +3,7 @@
 
 #include <cerrno>
 
+#include "tracer/format/totals.hpp"
 #include "tracer/writer/trace_writer.hpp"
 
 namespace gputrace::shim {
@@ -10,10 +11,15 @@ namespace gputrace::shim {
 // The innermost library whose wrapped call the thread is in. A call made from its own level or below is nested.
 enum class Level : uint8_t { kJob, kNccl, kCuda, kShim };
 
+// The part of a program that a Python stack is in.
+enum class Stage : uint8_t { kOther, kSetUp, kOptimizer, kBackward };
+
 struct ThreadState {
   Level level;
   bool in_note;
   bool runs_backward;       // One of PyTorch's autograd threads.
+  bool calls_backward;
+  Stage stage;  // Of the Python stack that was read last.
   int16_t selected_device;  // By cudaSetDevice; decides while there is no context.
   int16_t context_device;
   uint32_t context_epoch;
@@ -22,6 +28,11 @@ struct ThreadState {
   int* error_number;  // Its errno, which would cost a call to find. Set together with the id.
   const void* context;
   const void* nested_kernel;  // The driver's handle for the kernel that a runtime call is launching.
+  const void* refused_kernel;  // Of the thread's last launch that failed.
+  uint64_t last_work_site;
+  uint64_t work_count;
+  wire::Loop* last_loop;
+  uint64_t exception_in_flight;  // Stands for the one that was recorded last.
   Cursor calls;
   Cursor collectives;
   struct {

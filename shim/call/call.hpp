@@ -6,6 +6,7 @@
 #include "shim/process/environment.hpp"
 #include "shim/recording/definitions.hpp"
 #include "shim/recording/session.hpp"
+#include "shim/recording/steps.hpp"
 #include "shim/stacks/site.hpp"
 #include "tracer/format/results.hpp"
 
@@ -43,7 +44,7 @@ class Call {
     const bool is_nccl = entry.library() == Library::kNccl || kind == Kind::kCollective;
     cursor_ = is_nccl ? &this_thread.collectives : &this_thread.calls;
     char* place = session.writer.reserve(*cursor_, is_nccl ? wire::kCollectiveRing : wire::kCallRing,
-                                         kind == Kind::kLaunch ? kLargestEvent : kSize);
+                                         std::is_same_v<Payload, wire::Launch> ? kLargestEvent : kSize);
     if (place == nullptr) [[unlikely]] {
       place = spare_;
       cursor_ = nullptr;
@@ -58,6 +59,14 @@ class Call {
       cursor_->commit(kSize);
     }
     return *stored;
+  }
+
+  // For an opened launch or collective.
+  void count_as_work() const {
+    if ((flags & wire::kCaptured) != 0)
+      note_captured_work();
+    else if (outer_ != Level::kNccl)
+      count_work(event->site, event->begin);
   }
 
   // Takes over the thread's latest event in the call ring.

@@ -62,6 +62,12 @@ bool find_python() {
   find(python.make_string, "PyUnicode_FromString");
   find(python.call_method, "PyObject_CallMethod");
   find(python.to_integer, "PyLong_AsLongLongAndOverflow");
+  find(python.none, "_Py_NoneStruct");
+  find(python.yes, "_Py_TrueStruct");
+  find(python.plain_attribute, "PyObject_GenericGetAttr");
+  find(python.set_attribute, "PyObject_SetAttrString");
+  find(python.make_function, "PyCFunction_NewEx");
+  find(python.call, "PyObject_CallObject");
   if (layout->minor >= 12) find(python.frame_variable, "PyFrame_GetVar");
   if (layout->minor >= 10) {
     find(python.disable_gc, "PyGC_Disable");

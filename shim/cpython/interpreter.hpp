@@ -11,11 +11,21 @@ namespace gputrace::shim {
 
 struct PyObject;
 
+// CPython's PyMethodDef, for a function that takes a tuple.
+struct PythonFunction {
+  const char* name;
+  PyObject* (*body)(PyObject* self, PyObject* arguments);
+  int flags = 1;
+  const char* documentation = nullptr;
+};
+
 struct Interpreter {
   const PythonLayout* layout;  // Set last; null without a supported interpreter.
   uint32_t version;
   const PyObject* code_type;
   PyObject* const* os_error;
+  PyObject* none;
+  const PyObject* yes;
 
   // Safe without the GIL.
   int (*is_initialised)();
@@ -42,6 +52,10 @@ struct Interpreter {
   PyObject* (*make_string)(const char*);
   PyObject* (*call_method)(PyObject*, const char* name, const char* format, ...);
   long long (*to_integer)(PyObject*, int* overflow);
+  PyObject* (*plain_attribute)(PyObject*, PyObject* name);  // Passes over a class's __getattr__.
+  int (*set_attribute)(PyObject*, const char* name, PyObject* value);
+  PyObject* (*make_function)(const PythonFunction*, PyObject* self, PyObject* module);
+  PyObject* (*call)(PyObject* function, PyObject* arguments);
   PyObject* (*frame_variable)(PyObject* frame, PyObject* name);  // From 3.12.
   int (*disable_gc)();                                           // From 3.10.
   int (*enable_gc)();
@@ -79,16 +93,17 @@ inline std::string_view name_of_type(const PyObject* type) {
 inline std::string_view type_name(const PyObject* object) { return name_of_type(type_of(object)); }
 inline size_t size_of(const PyObject* object) { return field<size_t>(object, python_offset::kSize); }
 
-// CPython's Py_TPFLAGS_*_SUBCLASS bits.
-enum class Family { kHeapType = 9, kInteger = 24, kList, kTuple, kBytes, kString, kDict, kException, kType };
+using Family = PythonFamily;
 
-inline bool is_a(const PyObject* object, Family family) {
-  return object != nullptr &&
-         (field<uint64_t>(type_of(object), python_offset::kTypeFlags) >> static_cast<int>(family) & 1) != 0;
-}
+inline bool is_a(const PyObject* object, Family family) { return own_frames().is_a(word(object), family); }
 
 inline PyObject* item_of(const PyObject* tuple, size_t index) {
   return field<PyObject*>(tuple, python.layout->tuple_items + index * sizeof(void*));
+}
+
+// A class of the job's may have the same name.
+inline bool is_built_in(const PyObject* object, std::string_view type) {
+  return object != nullptr && !is_a(object, Family::kHeapType) && type_name(object) == type;
 }
 
 // Encodes from the character at `first` on, as far as fits. Returns the size in bytes.

@@ -90,14 +90,6 @@ void record_query(Call& call, wire::Id kernel) {
   call.open(Kind::kKernelQuery, wire::Launch{.kernel = kernel, .stream_device = wire::kNoDevice});
 }
 
-// The runtime's cudaGetFuncBySymbol, for a launch that reached the driver unseen.
-const void* function_of_stub(const void* stub, const Call& call) {
-  const auto get =
-      reinterpret_cast<decltype(&cudaGetFuncBySymbol)>(symbol_beside(call.entry.real, "cudaGetFuncBySymbol"));
-  cudaFunction_t function = nullptr;
-  return get != nullptr && call.result == 0 && get(&function, stub) == cudaSuccess ? function : nullptr;
-}
-
 template <class Handle>
 void read_layout(CUresult (*query)(Handle, size_t, size_t*, size_t*), CUresult (*query_count)(Handle, size_t*),
                  const void* handle, Layout& layout, uint32_t& bytes) {
@@ -125,6 +117,13 @@ void read_layout(CUresult (*query)(Handle, size_t, size_t*, size_t*), CUresult (
 }
 
 }  // namespace
+
+const void* function_of_stub(const void* stub, const Call& call) {
+  const auto get =
+      reinterpret_cast<decltype(&cudaGetFuncBySymbol)>(symbol_beside(call.entry.real, "cudaGetFuncBySymbol"));
+  cudaFunction_t function = nullptr;
+  return get != nullptr && get(&function, stub) == cudaSuccess ? function : nullptr;
+}
 
 Kernel* resolve_kernel(const void* handle) {
   Kernel* kernel = kernels_by_handle.find(word(handle));
@@ -174,7 +173,7 @@ Kernel* adopt_kernel(const void* handle) {
 Kernel* adopt_runtime_kernel(const void* handle, const Call& call) {
   // What is no stub in a library is a cudaKernel_t, which is the driver's own handle.
   if (!object_holding(handle)) return adopt_kernel(handle);
-  const void* function = driver.function_name != nullptr ? function_of_stub(handle, call) : nullptr;
+  const void* function = driver.function_name != nullptr && call.result == 0 ? function_of_stub(handle, call) : nullptr;
   const char* name = nullptr;
   if (function != nullptr) driver.function_name(&name, static_cast<CUfunction>(const_cast<void*>(function)));
   return with_id(remember_with_name(handle, {.handle_kind = Kernel::Handle::kStub}, name != nullptr ? name : ""));
@@ -187,7 +186,7 @@ const Layout* learn_layout(Kernel& kernel, const void* handle, Call& call) {
     handle = nested;
     kind = Kernel::Handle::kEither;
   } else if (kind == Kernel::Handle::kStub) {
-    if (nested == nullptr) handle = driver.function_parameter != nullptr ? function_of_stub(handle, call) : nullptr;
+    if (nested == nullptr) handle = driver.function_parameter != nullptr && call.result == 0 ? function_of_stub(handle, call) : nullptr;
     kind = Kernel::Handle::kFunction;
   }
   Layout layout{};

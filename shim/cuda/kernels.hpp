@@ -55,6 +55,8 @@ Kernel* kernel_named(const void* handle, const char* name);
 Kernel* adopt_kernel(const void* handle);
 // For a kernel that was registered before the shim came, and whose launch reached the driver unseen.
 Kernel* adopt_runtime_kernel(const void* handle, const Call& call);
+// The runtime's cudaGetFuncBySymbol, for a launch that reached the driver unseen.
+const void* function_of_stub(const void* stub, const Call& call);
 const Layout* learn_layout(Kernel& kernel, const void* handle, Call& call);
 
 struct RegisterFatBinary {

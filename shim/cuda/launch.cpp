@@ -1,6 +1,8 @@
 #include "shim/cuda/launch.hpp"
 
 #include "shim/cuda/allocations.hpp"
+#include "shim/cuda/graph_kernels.hpp"
+#include "shim/cuda/refusals.hpp"
 #include "shim/cuda/streams.hpp"
 #include "tracer/arch/word_scan.hpp"
 #include "tracer/format/hash.hpp"
@@ -112,14 +114,17 @@ std::string_view packed_arguments(void** extra) {
 void Launch::enter(Call& call) {
   kernel = find_kernel(handle);
   this_thread.nested_kernel = nullptr;
-  note_capture(call, call.stream(stream));
+  graph = word(note_capture(call, call.stream(stream)));
   call.timed = false;
   call.open(Kind::kLaunch, payload(call, kernel), word(handle));
+  call.count_as_work();
 }
 
 // Arguments are read only now: the GPU has its work sooner, and CUDA has shown that they can be read.
 void Launch::leave(Call& call) {
   wire::Launch& launch = call.payload<wire::Launch>();
+  if (call.result != 0) this_thread.refused_kernel = handle;
+  if (cuda_result::may_be_about_size(call.result)) add_limits(call, handle, grid, block);
   if (call.result != 0 && !(cuda_result::is_sticky(call.result) && kernel != nullptr)) return;
   if (kernel == nullptr) [[unlikely]] {
     const void* driver_handle = call.entry.library() == Library::kDriver ? handle : this_thread.nested_kernel;
@@ -156,6 +161,7 @@ void Launch::leave(Call& call) {
   if (operands.suspicious()) [[unlikely]]
     call.keep(mix(mix(launch.kernel, device), call.event->site.python));
   if (call.result == 0) call.note_use(device);
+  if (graph != 0) add_captured_kernel(graph, launch.kernel, call.event->site);
 }
 
 }  // namespace gputrace::shim

@@ -130,6 +130,7 @@ struct OwnOperands {
                                static_cast<uint32_t>(launch.shared_bytes)};
   ++cursor.chunk->launches;
   cursor.commit(kSize);
+  if (outer != Level::kNccl) count_work(site, event->begin);
   this_thread.level = Level::kCuda;
   return event;
 }

@@ -1,15 +1,24 @@
 #include "shim/graphs/graphs.hpp"
 
+#include "shim/cuda/graph_kernels.hpp"
 #include "shim/nccl/captured.hpp"
 
 namespace gputrace::shim {
+namespace {
+
+void copy_contents(uint64_t graph, uint64_t source) {
+  copy_captured(graph, source);
+  copy_captured_kernels(graph, source);
+}
+
+}  // namespace
 
 void BeginCapture::enter(Call& call) const { open_handles(call, Kind::kBeginCapture, stream, {}); }
 
 void BeginCapture::leave(Call& call) {
   if (call.result != 0) return;
   ++streams.captures;
-  copy_captured(word(ask_capturing_graph(call.payload<wire::Handles>().stream)), 0);
+  copy_contents(word(ask_capturing_graph(call.payload<wire::Handles>().stream)), 0);
 }
 
 void EndCapture::enter(Call& call) const { open_handles(call, Kind::kEndCapture, stream, {}); }
@@ -24,10 +33,14 @@ void EndCapture::leave(Call& call) const {
 }
 
 void DeriveGraph::leave(Call& call) const {
-  if (call.result == 0) copy_captured(output_of(out), word(source));
+  if (call.result == 0) copy_contents(output_of(out), word(source));
 }
 
-void GraphLaunch::enter(Call& call) const { open_handles(call, Kind::kGraphLaunch, stream, executable); }
+void GraphLaunch::enter(Call& call) const {
+  open_handles(call, Kind::kGraphLaunch, stream, executable);
+  call.payload<wire::Handles>().detail = captured_kernels(executable.value);
+  call.count_as_work();
+}
 
 void GraphLaunch::leave(Call& call) const {
   if (call.result != 0) return;

@@ -3,6 +3,9 @@
 #include "shim/cuda/allocations.hpp"
 #include "shim/cuda/streams.hpp"
 #include "shim/nccl/captured.hpp"
+#include "shim/nccl/site_totals.hpp"
+#include "shim/python/exceptions.hpp"
+#include "shim/python/model_names.hpp"
 #include "tracer/format/agreement.hpp"
 
 namespace gputrace::shim {
@@ -81,7 +84,12 @@ void Collective::enter(Call& call) {
     digest_before = state.digest;
     if (graph == nullptr) assign_sequence(*communicator, record);
   }
-  call.open(Kind::kCollective, record);
+  const wire::Site site = capture_site(call.entry, 0);
+  record.in_handler = site.python != 0 && note_exception_in_flight();
+  record.module = module_at(site.python);
+  call.open_at(site, Kind::kCollective, record);
+  call.count_as_work();
+  count_at_site(*call.event, record);
   if (graph != nullptr && communicator != nullptr) add_captured(word(graph), *communicator, record);
   const bool foreign_stream =
       communicator != nullptr && record.stream_device >= 0 && record.stream_device != communicator->record->device;

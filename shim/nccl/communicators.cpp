@@ -2,6 +2,7 @@
 
 #include "shim/process/libraries.hpp"
 #include "shim/recording/description.hpp"
+#include "shim/python/exceptions.hpp"
 #include "tracer/format/hash.hpp"
 
 namespace gputrace::shim {
@@ -196,6 +197,7 @@ void Grow::enter(Call& call) {
 }
 
 void EndCommunicator::enter(Call& call) {
+  note_exception_in_flight();
   Communicator* communicator = find_communicator(handle);
   call.open(Kind::kEndCommunicator, wire::CommunicatorCall{communicator != nullptr ? communicator->id : 0});
   if (communicator == nullptr || state == CommunicatorState::kReady) return;

@@ -41,6 +41,9 @@ bool find_driver() {
   find(driver.function_parameter, "cuFuncGetParamInfo");
   find(driver.kernel_parameter, "cuKernelGetParamInfo");
   find(driver.function_module, "cuFuncGetModule");
+  find(driver.function_attribute, "cuFuncGetAttribute");
+  find(driver.kernel_attribute, "cuKernelGetAttribute");
+  find(driver.device_attribute, "cuDeviceGetAttribute");
   find(driver.register_log_callback, "cuLogsRegisterCallback");
   if (int version = 0; driver.version != nullptr && driver.version(&version) == CUDA_SUCCESS && version >= 13020) {
     find(driver.function_parameter_count, "cuFuncGetParamCount");

@@ -23,6 +23,9 @@ struct Driver {
   CUresult (*function_parameter_count)(CUfunction, size_t*);
   CUresult (*kernel_parameter_count)(CUkernel, size_t*);
   PFN_cuFuncGetModule_v11000 function_module;
+  PFN_cuFuncGetAttribute_v2020 function_attribute;
+  PFN_cuKernelGetAttribute_v12000 kernel_attribute;
+  PFN_cuDeviceGetAttribute_v2000 device_attribute;
   PFN_cuLogsRegisterCallback_v12090 register_log_callback;
   PFN_cuCtxGetCurrent_v4000 current_context;  // Null until CUDA has started.
 };

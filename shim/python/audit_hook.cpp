@@ -4,6 +4,7 @@
 #include "shim/cpython/cells.hpp"
 #include "shim/process/libraries.hpp"
 #include "shim/python/exceptions.hpp"
+#include "shim/python/survey.hpp"
 #include "shim/recording/session.hpp"
 #include "shim/stacks/python_stack.hpp"
 #include "tracer/format/cuda_refusals.hpp"
@@ -132,8 +133,9 @@ int on_audit_event(const char* name, PyObject* arguments, void*) {
 }
 
 void watch() {
-  if (find_python() && !watching.exchange(true) && python.add_audit_hook(on_audit_event, nullptr) != 0)
-    python.clear_error();
+  if (!find_python() || watching.exchange(true)) return;
+  if (python.add_audit_hook(on_audit_event, nullptr) != 0) python.clear_error();
+  on_new_python_stack = request_survey;
 }
 
 // The hook's memory comes from the allocator of the moment, and the debugging allocators refuse to free another's.

@@ -1,9 +1,14 @@
 #include "shim/python/exceptions.hpp"
 
+#include "shim/base/rate_limit.hpp"
 #include "shim/cpython/cells.hpp"
+#include "shim/python/model_names.hpp"
+#include "shim/python/objects.hpp"
+#include "shim/python/packages.hpp"
 #include "shim/python/variables.hpp"
 #include "shim/recording/session.hpp"
 #include "shim/stacks/python_stack.hpp"
+#include "tracer/format/hash.hpp"
 
 namespace gputrace::shim {
 namespace {
@@ -12,6 +17,10 @@ constexpr size_t kDeepest = 128;
 constexpr size_t kLongestChain = 100'000;
 constexpr int kMostCauses = 2;
 
+// Too large for a small thread stack. A note makes its thread the only user.
+TracebackFrame frame_storage[kDeepest];
+wire::Value value_storage[wire::kMaxValues];
+
 // After with_traceback(None), an exception holds None in place of one.
 bool is_traceback(const PyObject* object) { return object != nullptr && type_name(object) == "traceback"; }
 
@@ -19,8 +28,13 @@ const PyObject* next_entry(const PyObject* traceback) {
   return is_traceback(traceback) ? field<PyObject*>(traceback, python_offset::kTracebackNext) : nullptr;
 }
 
+const PyObject* traceback_of(const PyObject* exception) {
+  return field<PyObject*>(exception, python.layout->exception_traceback);
+}
+
 // The innermost frames, outermost first.
-std::span<TracebackFrame> read_frames(const PyObject* traceback, TracebackFrame (&frames)[kDeepest]) {
+std::span<TracebackFrame> read_frames(const PyObject* traceback) {
+  TracebackFrame* frames = frame_storage;
   size_t length = 0;
   for (const PyObject* entry = traceback; is_traceback(entry) && length < kLongestChain; entry = next_entry(entry))
     ++length;
@@ -47,13 +61,11 @@ void record(const Note& note, wire::FailureKind kind, PyObject* exception, PyObj
              causes_left - 1);
     }
   }
-  // Too large for a small thread stack; the note makes this thread the only user.
-  static TracebackFrame frame_storage[kDeepest];
-  static wire::Value value_storage[wire::kMaxValues];
   // A small trace keeps its last room for the exception that ends the process.
   const bool has_room =
       is_final || recording() || session.writer.header().definitions_used < session.writer.definition_capacity() / 2;
-  const std::span<TracebackFrame> frames = read_frames(has_room ? traceback : nullptr, frame_storage);
+  const std::span<TracebackFrame> frames = read_frames(has_room ? traceback : nullptr);
+  name_unreduced_parameters(frames, exception);
   std::string_view cell;
   for (const TracebackFrame& frame : frames) {
     if (cell.empty()) cell = cell_text(python_text<512>(field<PyObject*>(frame.code, python.layout->code_file)).view());
@@ -98,16 +110,49 @@ const PyObject* last_traceback_entry(const PyObject* traceback) {
   return traceback;
 }
 
+wire::Id traceback_id(const Note&, const PyObject* exception) {
+  const std::span<TracebackFrame> frames = read_frames(traceback_of(exception));
+  return frames.empty() ? 0 : frames.back().id;
+}
+
+uint64_t hash_of_traceback(const PyObject* exception) {
+  uint64_t hash = mix(word(type_of(exception)), code_epoch.load(kRelaxed));
+  const PyObject* entry = traceback_of(exception);
+  for (size_t depth = 0; is_traceback(entry) && depth < kDeepest; ++depth, entry = next_entry(entry)) {
+    const uint64_t frame = own_frames().frame_of_object(field<uint64_t>(entry, python_offset::kTracebackFrame));
+    hash = mix(hash, own_frames().code_of(frame) << 16 ^ field<uint32_t>(entry, python_offset::kTracebackInstruction));
+  }
+  return hash;
+}
+
+// The thread holds the exception, which holds its traceback, so all of it stays while the thread is in native code.
+bool note_exception_in_flight() {
+  static RateLimit limit;
+  const void* thread = load_acquire(python.layout) != nullptr ? own_thread_state() : nullptr;
+  const auto* exception =
+      reinterpret_cast<PyObject*>(thread != nullptr ? own_frames().exception_in_flight(word(thread)) : 0);
+  const uint64_t identity = exception != nullptr ? mix(word(exception), word(traceback_of(exception))) : 0;
+  if (std::exchange(this_thread.exception_in_flight, identity) == identity || identity == 0) return identity != 0;
+  if (!limit.allows()) {
+    this_thread.exception_in_flight = 0;
+    return false;
+  }
+  if (const Note note; note) {
+    note.write_failure({.kind = wire::FailureKind::kInFlight, .site = {0, traceback_id(note, exception)}}, {},
+                       type_name(exception), exception_message(exception).view());
+  }
+  return true;
+}
+
 void record_exception(wire::FailureKind kind, PyObject* exception, PyObject* traceback) {
   // Late in its shutdown, asking Python for its modules is fatal.
   if (python.is_initialised() == 0) return;
   const Note note;
   if (!note) return;
   const Restore level(this_thread.level, Level::kShim);
-  // A collection here would run finalisers sooner than the job would have.
-  const bool was_collecting = python.disable_gc != nullptr && python.disable_gc() != 0;
+  const NoCollection no_collection;
+  note_packages();
   record(note, kind, exception, traceback, kind != wire::FailureKind::kReported, kMostCauses);
-  if (was_collecting) python.enable_gc();
   if (kind == wire::FailureKind::kUncaught) session.writer.set_flag(wire::kUncaughtFailure);
   // A rank's caught exception reaches a file only if the rank goes on to use CUDA, or to fail.
   if (kind == wire::FailureKind::kUncaught || was_forked_after_init()) note.persist();

@@ -1,12 +1,9 @@
 #include "shim/python/tensors.hpp"
 
+#include "shim/python/objects.hpp"
+
 namespace gputrace::shim {
 namespace {
-
-PyObject* look_up(PyObject* type, const char* name) {
-  const Reference key(python.make_string(name));
-  return key != nullptr ? python.type_lookup(type, key) : nullptr;
-}
 
 PyObject* get_through(PyObject* descriptor, PyObject* object) {
   using Get = PyObject* (*)(PyObject*, PyObject*, PyObject*);
@@ -38,11 +35,6 @@ PyObject* torch_guard() {
   PyObject* guard = module != nullptr ? python.call_method(module, "DisableTorchFunction", nullptr) : nullptr;
   if (guard != nullptr) Reference entered(python.call_method(guard, "__enter__", nullptr));
   return guard;
-}
-
-int64_t integer_of(PyObject* object) {
-  int overflow = 0;
-  return is_a(object, Family::kInteger) ? python.to_integer(object, &overflow) : -1;
 }
 
 bool set_shape(wire::Value& value, PyObject* shape) {
@@ -107,6 +99,10 @@ TensorReader::TensorReader() : overrides_off_(torch_guard()) {}
 
 TensorReader::~TensorReader() {
   if (overrides_off_ != nullptr) Reference left(python.call_method(overrides_off_, "__exit__", nullptr));
+}
+
+bool TensorReader::needs_gradient(PyObject* tensor) const {
+  return overrides_off_ != nullptr && Reference(native_attribute(tensor, "requires_grad")) == python.yes;
 }
 
 bool TensorReader::describe(PyObject* object, wire::Value& value) const {

@@ -16,6 +16,7 @@ class TensorReader {
 
   // False if the object is no tensor, or could only be described by running Python code.
   bool describe(PyObject* object, wire::Value& value) const;
+  bool needs_gradient(PyObject* tensor) const;
 
  private:
   Reference overrides_off_;

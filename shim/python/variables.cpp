@@ -1,5 +1,6 @@
 #include "shim/python/variables.hpp"
 
+#include "shim/python/objects.hpp"
 #include "shim/python/tensors.hpp"
 
 namespace gputrace::shim {
@@ -10,11 +11,6 @@ using Name = FixedText<sizeof(wire::Value::name)>;
 constexpr int64_t kLargestInteger = 99'999;
 constexpr size_t kMostVisited = 64;  // Items of one container.
 constexpr int kMostObjects = 4000;   // Objects of one exception.
-
-// A class of the job's may have the same name.
-bool is_built_in(const PyObject* object, std::string_view type) {
-  return object != nullptr && !is_a(object, Family::kHeapType) && type_name(object) == type;
-}
 
 std::optional<int64_t> small_integer(PyObject* object) {
   int overflow = 0;
@@ -163,11 +159,7 @@ class Collector {
   wire::Id frame_ = 0;
 };
 
-bool is_installed(const TracebackFrame& frame) {
-  const auto file = python_text<512>(field<PyObject*>(frame.code, python.layout->code_file));
-  return contains(file.view(), "-packages/") || contains(file.view(), "/lib/python3") ||
-         file.view().starts_with("<frozen");
-}
+bool is_installed(const TracebackFrame& frame) { return author_of(frame.code) != Author::kUser; }
 
 }  // namespace
 

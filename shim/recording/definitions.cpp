@@ -49,7 +49,7 @@ wire::Id define_late(const wire::Definition& head, std::string_view fields, std:
     session.writer.count_drop(wire::kDropStack);
     return 0;
   }
-  const wire::Id id = wire::kFirstLateId + late.count++ % wire::kFirstLateId;
+  const wire::Id id = wire::kFirstLateId + late.count++ % kLateIds;
   auto* event = new (place) wire::Event{.size = event_size, .kind = wire::Kind::kDefinition, .begin = ticks()};
   auto* wrapper = new (event + 1) wire::Late{{}, id};
   auto* definition = new (wrapper + 1) wire::Definition{size, head.type, head.grown_size};
@@ -60,8 +60,8 @@ wire::Id define_late(const wire::Definition& head, std::string_view fields, std:
 }
 
 bool late_id_is_stale(wire::Id id) {
-  const uint32_t since_first = (id - late.first_of_generation) % wire::kFirstLateId;
-  return since_first >= wire::kFirstLateId / 2 || generation_is_over();
+  const uint32_t since_first = (id - late.first_of_generation) % kLateIds;
+  return since_first >= kLateIds / 2 || generation_is_over();
 }
 
 wire::Id text_id(std::string_view text) {

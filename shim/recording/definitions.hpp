@@ -8,6 +8,9 @@
 
 namespace gputrace::shim {
 
+// So bits 29 and 31 are clear in every id.
+inline constexpr wire::Id kLateIds = 1 << 29;
+
 wire::Id define_late(const wire::Definition& head, std::string_view fields, std::string_view tail);
 bool late_id_is_stale(wire::Id id);
 

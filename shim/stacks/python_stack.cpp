@@ -6,35 +6,39 @@
 #include "tracer/format/hash.hpp"
 
 namespace gputrace::shim {
+
+std::atomic<uint64_t> code_epoch;
+std::atomic<void (*)()> on_new_python_stack;
+
 namespace {
 
-constexpr uint32_t kInBackward = 1U << 31;
+// A stack's Stage is cached in the two bits that its id leaves clear.
+constexpr uint32_t kStageBits = 1U << 31 | kLateIds;
+constexpr uint32_t bits_of(Stage stage) {
+  const auto number = static_cast<uint32_t>(stage);
+  return number >> 1 << 31 | (number & 1) * kLateIds;
+}
+constexpr Stage stage_in(uint32_t bits) { return static_cast<Stage>(bits >> 31 << 1 | (bits / kLateIds & 1)); }
 
 struct PythonStacks {
-  Cache<1 << 16> by_position;  // Frame ids, with kInBackward.
+  Cache<1 << 16> by_position;  // Frame ids, with their stage.
   KnownIds<1 << 17> frames;
   alignas(64) std::atomic<wire::Id> backward;  // The stack of the latest backward() call.
 };
 PER_TRACE(PythonStacks, stacks);
 
-std::atomic<uint64_t> code_epoch;
-
-uint64_t innermost_frame() {
-  // While the interpreter shuts down, it frees the states of threads that still run.
-  const void* thread = python.is_initialised() != 0 ? python.this_thread_state() : nullptr;
-  return thread != nullptr ? own_frames().innermost(word(thread)) : 0;
-}
-
-// Null for the interpreter's own entry frames.
-PyObject* code_of(uint64_t frame) {
-  const uint64_t code = own_frames().code_of(frame);
-  return own_frames().is_program_code(code) ? reinterpret_cast<PyObject*>(code) : nullptr;
-}
-
-bool starts_backward(const PythonLayout& layout, PyObject* code) {
-  const auto name = python_text<32>(field<PyObject*>(code, layout.code_name));
-  return (name.view() == "backward" || name.view() == "grad") &&
-         python_text<512>(field<PyObject*>(code, layout.code_file)).view().ends_with("torch/autograd/__init__.py");
+// The stage inside a function that was called in the stage `outer`.
+Stage stage_within(Stage outer, PyObject* code) {
+  const auto name = python_text<32>(field<PyObject*>(code, python.layout->code_name));
+  const auto is_in = [&](std::string_view file) {
+    return python_text<512>(field<PyObject*>(code, python.layout->code_file)).view().ends_with(file);
+  };
+  const bool differentiates = name.view() == "backward" || name.view() == "grad";
+  if (outer == Stage::kBackward || (differentiates && is_in("torch/autograd/__init__.py"))) return Stage::kBackward;
+  // This wraps the step() of every optimizer. Lightning has it call the forward pass, as a closure.
+  if (name.view() == "wrapper" && is_in("torch/optim/optimizer.py")) return Stage::kOptimizer;
+  if (outer == Stage::kOptimizer) return contains(name.view(), "closure") ? Stage::kOther : outer;
+  return name.view() == "__init__" ? Stage::kSetUp : outer;
 }
 
 [[gnu::noinline]] uint32_t learn_stack(uint64_t innermost, wire::Id caller) {
@@ -44,15 +48,16 @@ bool starts_backward(const PythonLayout& layout, PyObject* code) {
     frames[depth++] = frame;
     return true;
   });
-  bool in_backward = false;
+  Stage stage = Stage::kOther;
   while (depth-- > 0) {
     PyObject* code = code_of(frames[depth]);
     if (code == nullptr) continue;
     caller = python_frame_id(caller, code, own_frames().instruction_offset(frames[depth]));
     if (caller == 0) return 0;
-    in_backward |= starts_backward(*python.layout, code);
+    stage = stage_within(stage, code);
   }
-  return caller | (in_backward ? kInBackward : 0);
+  if (const auto notify = on_new_python_stack.load()) notify();
+  return caller | bits_of(stage);
 }
 
 }  // namespace
@@ -72,6 +77,7 @@ wire::Id python_stack() {
   if (load_acquire(python.layout) == nullptr) return 0;
   const wire::Id outer = this_thread.runs_backward ? stacks.backward.load(kRelaxed) : 0;
   const uint64_t innermost = innermost_frame();
+  this_thread.stage = this_thread.runs_backward ? Stage::kBackward : Stage::kOther;
   if (innermost == 0) return outer;
 
   uint64_t hash = code_epoch.load(kRelaxed) << 32 | outer;
@@ -84,30 +90,23 @@ wire::Id python_stack() {
   });
   hash = mix(hash, depth);
   uint32_t known = stacks.by_position.find(hash);
-  if (known == 0 || is_stale(known & ~kInBackward)) [[unlikely]] {
+  if (known == 0 || is_stale(known & ~kStageBits)) [[unlikely]] {
     known = learn_stack(innermost, outer);
     // A small trace may have had no room for it, and may yet grow.
-    if (known != 0 || recording()) stacks.by_position.set(hash, known != 0 ? known : kInBackward);
+    if (known != 0 || recording()) stacks.by_position.set(hash, known != 0 ? known : bits_of(Stage::kSetUp));
   }
-  const wire::Id id = known & ~kInBackward;
-  if ((known & kInBackward) != 0 && id != 0 && !this_thread.runs_backward) stacks.backward.store(id, kRelaxed);
+  const wire::Id id = known & ~kStageBits;
+  if (this_thread.runs_backward) return id;
+  this_thread.stage = stage_in(known);
+  if (this_thread.stage == Stage::kBackward) {
+    this_thread.calls_backward = true;
+    stacks.backward.store(id, kRelaxed);
+  }
   return id;
 }
 
-void forget_python_code() { ++code_epoch; }
-
 bool is_running(const PyObject* frame_object) {
   return innermost_frame() == own_frames().frame_of_object(word(frame_object));
-}
-
-bool any_python_frame(bool (*visit)(PyObject* code)) {
-  bool found = false;
-  own_frames().walk(innermost_frame(), [&](uint64_t frame) {
-    PyObject* code = code_of(frame);
-    found = code != nullptr && visit(code);
-    return !found;
-  });
-  return found;
 }
 
 }  // namespace gputrace::shim

@@ -33,5 +33,7 @@ int main(void) {
   SHOW(PyCodeObject, co_filename), SHOW(PyCodeObject, co_name), SHOW(PyCodeObject, co_names);
   printf("%zu %zu ", sizeof(PyASCIIObject), sizeof(PyCompactUnicodeObject));
   SHOW(PyTupleObject, ob_item);
+  SHOW(PyThreadState, exc_info), SHOW(_PyErr_StackItem, exc_value), SHOW(_PyErr_StackItem, previous_item);
+  SHOW(PyBaseExceptionObject, traceback);
   return 0;
 }

@@ -1,10 +1,10 @@
 // Definitions to be appended to a trace. Equal ones are stored once.
 #pragma once
 
+#include <algorithm>
 #include <map>
 
-#include "tracer/reader/trace.hpp"
-#include "tracer/values/frame.hpp"
+#include "tools/attach/remote_python.hpp"
 
 namespace gputrace {
 
@@ -38,5 +38,17 @@ class Additions {
   size_t start_;
   std::map<std::string, wire::Id> ids_;
 };
+
+// The main thread was seen to handle the exception at that time.
+inline void add_exception_in_flight(Trace& trace, Additions& additions, const SightedException& exception, int64_t seen_ns) {
+  const wire::Clock& clock = trace.header.clock;
+  const double ticks = std::clamp(static_cast<double>(seen_ns - clock.origin_ns) / std::max(0.001, clock.ns_per_tick), 0.0, 1e18);
+  trace.failures.push_back({.head = {.kind = wire::FailureKind::kInFlight,
+                                     .thread = trace.header.identity.pid,
+                                     .ticks = clock.origin_ticks + static_cast<uint64_t>(ticks),
+                                     .site = {0, additions.python_stack(exception.traceback)}},
+                            .type = exception.type,
+                            .message = exception.message});
+}
 
 }  // namespace gputrace

@@ -108,6 +108,29 @@ std::optional<Frame> RemotePython::resolve(const Position& position) const {
   return frame;
 }
 
+std::optional<SightedException> RemotePython::exception_in_flight(uint64_t thread_state) const {
+  using namespace python_offset;
+  const PythonWalker walker(memory_, *layout_, code_type_);
+  const uint64_t exception = walker.exception_in_flight(thread_state);
+  if (exception == 0) return std::nullopt;
+  const auto name_of_type = [&](uint64_t object) {
+    const std::string bytes = memory_.bytes(memory_.value(memory_.value(object + kType) + kTypeName), 128);
+    return bytes.substr(0, bytes.find('\0'));
+  };
+  SightedException seen{name_of_type(exception)};
+  const uint64_t arguments = memory_.value(exception + kExceptionArguments);
+  const uint64_t first = memory_.value(arguments + kSize) != 0 ? memory_.value(arguments + layout_->tuple_items) : 0;
+  if (walker.is_a(first, PythonFamily::kString)) seen.message = text(first);
+  uint64_t entry = memory_.value(exception + layout_->exception_traceback);
+  for (size_t depth = 0; depth < walker.kDeepest && name_of_type(entry) == "traceback"; ++depth) {
+    const uint64_t frame = walker.frame_of_object(memory_.value(entry + kTracebackFrame));
+    if (auto resolved = resolve({frame, walker.code_of(frame), memory_.value<int>(entry + kTracebackInstruction)}))
+      seen.traceback.insert(seen.traceback.begin(), std::move(*resolved));
+    entry = memory_.value(entry + kTracebackNext);
+  }
+  return seen;
+}
+
 uint64_t RemotePython::progress_fingerprint(uint64_t thread_state) const {
   uint64_t hash = 0;
   std::set<uint64_t> modules;

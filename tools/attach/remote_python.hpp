@@ -20,6 +20,12 @@ struct PythonThreadLayout {
   uint16_t code_line_table;
 };
 
+struct SightedException {
+  std::string type;
+  std::string message;  // Its first argument, if that is a text.
+  std::vector<Frame> traceback;  // Innermost first.
+};
+
 class RemotePython {
  public:
   struct Position {
@@ -40,6 +46,8 @@ class RemotePython {
   std::vector<Position> positions(uint64_t thread_state) const;
   // Empty for the interpreter's own entry frames.
   std::optional<Frame> resolve(const Position& position) const;
+  // The one whose handler, `finally` or `__exit__` the thread is in.
+  std::optional<SightedException> exception_in_flight(uint64_t thread_state) const;
   // Covers variables as well as positions, so a loop that is always caught on the same line still changes it.
   uint64_t progress_fingerprint(uint64_t thread_state) const;
 

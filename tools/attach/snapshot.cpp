@@ -49,6 +49,8 @@ void Snapshot::capture_threads() {
     if (status.empty()) continue;
     const auto state = states.find(innermost_id(status, id));
     Thread thread{id, std::string(status_field(status, "Name")), state != states.end() ? state->second : 0};
+    thread.occupation = occupation_of(pid, id);
+    if (id == pid && thread.python_state != 0) exception_ = python_.exception_in_flight(thread.python_state);
     std::vector<RemotePython::Position> positions;
     const ThreadCapture capture = capture_thread(pid, id, memory_, [&](const ThreadCapture&) {
       if (thread.python_state != 0) positions = python_.positions(thread.python_state);
@@ -119,8 +121,9 @@ void Snapshot::add_to(Trace& trace) const {
           file != nullptr && file->has_code ? library_of(*file) : std::pair<wire::Id, uint64_t>();
       site.native = additions.define(wire::NativeFrame{{}, site.native, library, address - base});
     }
-    additions.define(wire::ThreadStack{{}, site, thread.still_ns, thread.id, thread.id == target_.pid}, thread.name);
+    additions.define(wire::ThreadStack{{}, site, thread.still_ns, thread.id, thread.id == target_.pid, thread.occupation}, thread.name);
   }
+  if (exception_) add_exception_in_flight(trace, additions, *exception_, trace.read_ns);
   for (const Gpu& gpu : gpus_) additions.define(wire::HeldGpu{{}, gpu.bytes, gpu.smi_index}, gpu.uuid);
   additions.define(wire::Snapshot{{}, longest_pause_ns_, !target_.trace_path.empty()}, problem_);
   trace.add_definitions(additions.bytes);

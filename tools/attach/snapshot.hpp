@@ -1,6 +1,7 @@
 // What one process is doing now, in the form of a trace, so that every command can use it.
 #pragma once
 
+#include "tools/attach/occupation.hpp"
 #include "tools/attach/remote_python.hpp"
 #include "tracer/inspect/gpu_inventory.hpp"
 
@@ -32,6 +33,7 @@ class Snapshot {
     int64_t captured_ns;
     int64_t still_ns;
     bool moved;
+    Occupation occupation;
   };
   struct Gpu {
     int smi_index;
@@ -51,6 +53,7 @@ class Snapshot {
   std::string directory_;
   std::vector<Thread> threads_;
   std::vector<Gpu> gpus_;
+  std::optional<SightedException> exception_;  // That the main thread was handling.
   int64_t longest_pause_ns_ = 0;
   std::string problem_;
 };

@@ -54,7 +54,7 @@ void add_communicator(const Trace& trace, const Event& call, Json& fields) {
 void add_payload(const TraceView& view, const Event& call, Json& fields) {
   const Trace& trace = view.trace;
   if (const auto stream = stream_of(call)) fields["stream"] = hex(std::get<1>(*stream));
-  if (call.kind == Kind::kLaunch || call.kind == Kind::kKernelQuery || call.kind == Kind::kModuleLoad)
+  if (wire::carries<wire::Launch, wire::ModuleLoad>(call.kind))
     add_code(view, view.call_of(call), fields);
   if (call.has_ordinals())
     fields.update({{"ordinal", call.payload<wire::Ordinals>().ordinal}, {"peer", call.payload<wire::Ordinals>().peer}});
@@ -73,6 +73,8 @@ void add_payload(const TraceView& view, const Event& call, Json& fields) {
                    {"block", {launch.block_x, launch.block_y, launch.block_z}},
                    {"shared_bytes", launch.shared_bytes},
                    {"operands", operands}});
+    // The launch itself has only 16 bits for most of these.
+    if (const wire::LaunchLimits* refused = call.limits()) fields.update({{"grid", refused->grid}, {"block", refused->block}});
   } else if (call.kind == Kind::kAllocate || call.kind == Kind::kFree) {
     const wire::Block& block = call.payload<wire::Block>();
     fields.update({{"address", hex(block.address)},
@@ -215,7 +217,7 @@ class Dumper {
 
   void dump(const Failure& failure) {
     constexpr const char* kHow[] = {"thrown", "reported", "uncaught", "uncaught-in-thread",
-                                    "shown",  "cause",    "abort",    "driver-log"};
+                                    "shown",  "cause",    "abort",    "driver-log", "in-flight"};
     const char* how = kHow[static_cast<size_t>(failure.head.kind) % std::size(kHow)];
     Json values = Json::array();
     const Exception exception = exception_of(trace_, failure);

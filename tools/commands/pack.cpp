@@ -3,12 +3,17 @@
 #include <algorithm>
 
 #include <sys/stat.h>
+#include "analyzers/knowledge/installed_code.hpp"
 #include "analyzers/knowledge/knowledge.hpp"
 #include "analyzers/sources/trace_view.hpp"
+#include "tools/attach/additions.hpp"
 #include "tools/commands/commands.hpp"
 #include "tools/report/other_runs.hpp"
 #include "tools/report/terminal.hpp"
 #include "tools/watch/sightings.hpp"
+#include "tracer/format/names.hpp"
+#include "tracer/format/snapshot.hpp"
+#include "tracer/format/totals.hpp"
 #include "tracer/writer/run_identity.hpp"
 #include "tracer/writer/settings.hpp"
 
@@ -42,6 +47,30 @@ void embed_source_lines(Trace& trace) {
   trace.add_definitions(additions);
 }
 
+// So do the loops and branches around the frames that say why ranks part. These hold no text.
+void embed_source_blocks(Trace& trace) {
+  if (!trace.all<wire::SourceBlock>().empty()) return;
+  SourceLocator locator({});
+  const Process process = TraceView(trace).process;
+  std::set<wire::Id> stacks;
+  for (const auto& total : trace.all<wire::CollectiveSite>()) stacks.insert(total.site.python);
+  if (stacks.empty() && trace.collectives.empty()) return;
+  for (const auto& total : trace.all<wire::CaughtExceptions>()) stacks.insert(total.traceback);
+  for (const auto& thread : trace.all<wire::ThreadStack>()) stacks.insert(thread.site.python);
+  for (const Event* event : trace.collectives) stacks.insert(event->site.python);
+  for (const Event* event : std::span(trace.calls).last(std::min<size_t>(trace.calls.size(), 64)))
+    stacks.insert(event->site.python);
+  Additions additions(trace);
+  for (const wire::Id stack : stacks) {
+    for (const Frame& frame : process.stacks.python(stack)) {
+      if (is_framework(frame.file)) continue;
+      for (const SourceBlock& block : locator.blocks_around(process, frame))
+        additions.define(wire::SourceBlock{{}, trace.find<wire::PythonFrame>(frame.id)->file, block});
+    }
+  }
+  trace.add_definitions(additions.bytes);
+}
+
 // In place, so that ids stay valid. What says whether code is installed stays, and so does each file's own name.
 void blank_folders(std::span<char> path) {
   const std::string_view text(path.data(), path.size());
@@ -68,6 +97,8 @@ void redact(Trace& trace) {
       blank_folders(body);
     else if (type == wire::Type::kLibrary && body.size() > sizeof(wire::Library))
       blank_folders(body.subspan(sizeof(wire::Library)));
+    else if (type == wire::Type::kCaughtExceptions && body.size() > sizeof(wire::CaughtExceptions))
+      std::ranges::fill(body.subspan(sizeof(wire::CaughtExceptions)), '_');
   });
   for (Failure& failure : trace.failures) {
     failure.message = redacted_message(failure.message);
@@ -125,6 +156,7 @@ std::string write_pack(const std::vector<Source>& sources, const PackOptions& op
   std::vector<std::string> entries(sources.size());
   const std::vector<std::string> problems = read_each(sources, [&](size_t index, Trace trace) {
     add_sighting(trace, sources[index].path);
+    embed_source_blocks(trace);
     if (options.redact)
       redact(trace);
     else

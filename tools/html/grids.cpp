@@ -54,6 +54,11 @@ void mark_absence(Grid& grid, const Roles& roles) {
   if (fewest != most && (waited_for || all_left)) grid = {grid.communicator, Mark::kMissing, fewest + 1};
 }
 
+std::string title_of(const Process& process, const Operation& operation) {
+  const std::string named = describe(process, operation), plain = describe(operation);
+  return named.starts_with(plain) ? named : named + ": " + plain;
+}
+
 Json grid_json(const Grid& grid, const Roles& roles, Places& places) {
   constexpr std::string_view kMarks[] = {"differs", "differs-earlier", "missing", "none"};
   const Members& members = grid.communicator->members;
@@ -73,7 +78,7 @@ Json grid_json(const Grid& grid, const Roles& roles, Places& places) {
         cells.push_back(first + column > member->collective_count ? kNotCalled : kOverwritten);
         continue;
       }
-      const size_t call = calls.index({describe(*operation), places.of(process, operation->site),
+      const size_t call = calls.index({title_of(process, *operation), places.of(process, operation->site),
                                        std::string(operation_name(operation->kind)), signature_text(*operation)});
       cells.push_back(static_cast<int>(call) * 4 + static_cast<int>(operation->progress));
     }
@@ -82,7 +87,10 @@ Json grid_json(const Grid& grid, const Roles& roles, Places& places) {
                     {"cells", cells}});
   }
   const Member& creator = *members.front();
+  const Group* group = group_of(*grid.communicator);
   return {{"size", grid.communicator->size},
+          {"name", group != nullptr ? group->name : ""},
+          {"members", names_of(members)},
           {"created_at", places.of(*creator.process, creator.site)},
           {"by_device", one_process},
           {"total", most},

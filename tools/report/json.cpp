@@ -1,6 +1,7 @@
 // The report for programs. docs/commands.md lists the fields; they are a contract.
 #include "tools/report/json.hpp"
 
+#include "analyzers/describe/versions.hpp"
 #include "tools/report/report.hpp"
 #include "tools/report/snapshots.hpp"
 #include "tools/report/terminal.hpp"
@@ -47,6 +48,7 @@ Json process_json(const Process& process) {
           {"exit_code", or_null(process.exit_code)},
           {"signal", or_null(process.signal)},
           {"last_seen", iso_time(process.last_seen_ns)},
+          {"step", or_null(process.steps.at(kAtTheEnd))},
           {"launches", process.launch_count},
           {"collectives", process.collective_count},
           {"devices", devices},
@@ -121,6 +123,7 @@ Json finding_json(const Finding& finding, Locator* locator, bool full_stacks) {
           {"culprit_ranks", ranks_of(finding.culprit_processes())},
           {"victim_ranks", ranks_of(finding.victims)},
           {"culprits", culprits},
+          {"step", or_null(finding.step)},
           {"location", location},
           {"stack", stack}};
 }
@@ -176,11 +179,15 @@ std::string render_json(const Report& report) {
   Json processes = Json::array();
   for (const auto& process : report.job->processes) processes.push_back(process_json(*process));
   const int ranks = report.job->rank_count();
+  Json versions = Json::object();
+  for (const Version& version : versions_of(*report.job)) versions[std::string(version.key)] = or_null(version.numbers);
   const Json run{{"id", report.selection.run},
                  {"attempt", report.selection.attempt},
                  {"started", iso_time(report.selection.started_ns)},
                  {"world_size", ranks > 0 ? Json(ranks) : Json()},
                  {"ending", ending_name(report.ending)},
+                 {"step", or_null(report.job->step())},
+                 {"versions", versions},
                  {"previous_attempt", restart_json(report.restart)}};
   Json document =
       document_json(report, {{"run", run}, {"processes", nullptr}}, &report.locator, report.options.full_stacks);

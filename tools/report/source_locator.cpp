@@ -6,6 +6,8 @@
 #include <fstream>
 
 #include "analyzers/knowledge/installed_code.hpp"
+#include "analyzers/knowledge/purposes.hpp"
+#include "tools/report/source_blocks.hpp"
 #include "tracer/inspect/small_file.hpp"
 #include "tracer/values/symbols.hpp"
 
@@ -34,6 +36,16 @@ bool is_cuda_plumbing(const Frame& frame) {
                    isupper(static_cast<unsigned char>(name[4])) != 0;
   return name.starts_with("__cuda") || name.starts_with("__device_stub_") ||
          name.starts_with("__wrapper__device_stub_") || (api && (frame.file.empty() || !frame.file.ends_with(".cu")));
+}
+
+// torch.compile rewrites a function so that it calls its compiled form, and gives all of that the function's first line.
+void drop_compiled_frames(std::vector<Frame>& frames) {
+  const auto is_dynamo = [](const Frame& frame) { return is_landmark(frame, Landmark::kCompiledCall); };
+  const auto own = std::ranges::find_if_not(frames, is_framework, &Frame::file);
+  if (own == frames.begin() || own == frames.end() || !is_dynamo(own[-1])) return;
+  const auto compiled_call = std::find_if(own, frames.end(), is_dynamo);
+  if (!std::all_of(compiled_call, frames.end(), [](const Frame& frame) { return is_installed(frame.file); }))
+    frames.erase(own);
 }
 
 bool is_source_file(const fs::path& path) {
@@ -110,7 +122,8 @@ std::vector<Frame> SourceLocator::stack(const Process& process, Site site, bool 
 }
 
 std::optional<Frame> SourceLocator::location(const Process& process, Site site) {
-  const std::vector<Frame> frames = stack(process, site, false);
+  std::vector<Frame> frames = stack(process, site, false);
+  drop_compiled_frames(frames);
   const auto first = [&](auto predicate) {
     const auto found = std::find_if(frames.begin(), frames.end(), predicate);
     return found != frames.end() ? std::optional(*found) : std::nullopt;
@@ -124,10 +137,9 @@ std::optional<Frame> SourceLocator::location(const Process& process, Site site) 
 
 // A stranger's trace may name any file. Only source files are shown, and only those where the user is working,
 // unless the trace was made on this machine by the user or by the file's owner.
-std::string SourceLocator::source_line(const Process& process, const Frame& frame) {
+fs::path SourceLocator::readable_source(const Process& process, const std::string& file) const {
   constexpr off_t kLargestSource = 16 << 20;
-  if (!frame.source.empty() || frame.file.empty() || frame.line < 1) return frame.source;
-  const fs::path path = true_path(process, frame.file);
+  fs::path path = true_path(process, file);
   struct stat source {};
   if (!is_source_file(path) || stat(path.c_str(), &source) != 0 || !S_ISREG(source.st_mode) ||
       source.st_size > kLargestSource)
@@ -140,7 +152,24 @@ std::string SourceLocator::source_line(const Process& process, const Frame& fram
   // A file that was edited since would show the wrong line.
   const double edited_ns = static_cast<double>(source.st_mtim.tv_sec) * kSecond + source.st_mtim.tv_nsec;
   if (made_here && edited_ns > static_cast<double>(process.last_seen_ns + kSecond)) return "";
-  std::ifstream file(path);
+  return path;
+}
+
+std::vector<SourceBlock> SourceLocator::blocks_around(const Process& process, const Frame& frame) {
+  if (const auto packed = process.source_blocks.find(frame.file); packed != process.source_blocks.end())
+    return blocks_holding(packed->second, frame.line);
+  const fs::path path = frame.file.empty() ? fs::path() : readable_source(process, frame.file);
+  const auto [known, is_new] = blocks_.try_emplace(path);
+  if (std::ifstream file; is_new && !path.empty()) {
+    file.open(path);
+    known->second = read_blocks(file, path.extension() == ".py");
+  }
+  return blocks_holding(known->second, frame.line);
+}
+
+std::string SourceLocator::source_line(const Process& process, const Frame& frame) {
+  if (!frame.source.empty() || frame.file.empty() || frame.line < 1) return frame.source;
+  std::ifstream file(readable_source(process, frame.file));
   std::string line;
   for (int number = 0; number < frame.line; ++number) {
     if (!std::getline(file, line)) return "";

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "analyzers/describe/versions.hpp"
 #include "tools/report/snapshots.hpp"
 #include "tools/report/terminal.hpp"
 #include "tracer/values/symbols.hpp"
@@ -27,7 +28,8 @@ RunSummary summarise_run(const Report& report) {
   const bool is_alive = std::ranges::count(workers, State::kRunning, &Process::state) != 0;
   return {
       program_of(workers.empty() ? *job.processes.front() : *workers.front()),
-      fmt::format("{} on {}, {}{}", size, counted(hosts.size(), "host"), kEndings[static_cast<size_t>(report.ending)],
+      fmt::format("{} on {}, {}{}{}", size, counted(hosts.size(), "host"), kEndings[static_cast<size_t>(report.ending)],
+ report.ending == Ending::kSucceeded && job.step() ? " after " + with_commas(*job.step()) + " steps" : at_step(job.step()),
                   is_alive && report.ending == Ending::kHung ? " and still running" : "")};
 }
 
@@ -115,6 +117,8 @@ std::string finding_text(const Finding& finding, const TextStyle& style) {
     return text;
   }
   if (finding.location) text += source_excerpt(*style.locator, finding, *finding.location, style.colour);
+  const std::string step = at_step(finding.step);
+  if (!contains(finding.summary, step)) text += fmt::format(" {}\n", step);
   for (const std::string& line : finding.evidence) text += fmt::format("  {}\n", printable(line));
   if (!finding.table.empty()) text += '\n' + table_text(finding.table, "  ");
   if (style.full_stacks && finding.place.process != nullptr) text += full_stack(*style.locator, finding);
@@ -160,7 +164,8 @@ std::string brief_text(const Verdict& verdict, Locator* locator) {
 }
 
 std::string render_text(const Report& report, bool colour) {
-  return heading(report) + "\n\n" +
+  const std::string versions = printable(describe(versions_of(*report.job)));
+  return heading(report) + (versions.empty() ? "" : "\n") + versions + "\n\n" +
          findings_text(report, {colour, &report.locator, report.options.full_stacks, kMostFindings}) +
          snapshots_text(report) + closing_text(report, totals(report), colour);
 }

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "tools/attach/thread_status.hpp"
+#include "tools/attach/occupation.hpp"
 #include "tracer/format/hash.hpp"
 #include "tracer/writer/clock.hpp"
 
@@ -116,6 +117,10 @@ void ProcessObserver::look_at(int id, Thread& thread, uint64_t python_state) {
   const int64_t now = clock_ns(CLOCK_MONOTONIC);
   const int64_t elapsed_ns = now - thread.looked_ns;
   const bool is_busy = usage.cpu_ns - thread.cpu_ns > idle_allowance_ns(elapsed_ns);
+  if (thread.sighted.is_main) {
+    thread.sighted.occupation = thread.looked_ns != 0 && is_busy ? Occupation::kBusy : occupation_of(id_.pid, id);
+    exception_ = python_state != 0 ? python_->exception_in_flight(python_state) : std::nullopt;
+  }
   const auto is_in_place = [&] { return fingerprint_of(id, python_state) == thread.fingerprint; };
   const bool goes_on_waiting = was_waiting && thread.is_waiting;
   if (thread.looked_ns != 0 && (goes_on_waiting || (!is_busy && holds_at_some_glance(is_in_place)))) {
@@ -157,13 +162,13 @@ std::vector<Frame> ProcessObserver::python_stack(uint64_t python_state) const {
   return frames;
 }
 
-Sighting ProcessObserver::sighting(const ProcessTree& tree, const IdleMeter::Excused& excused) {
+SightedProcess ProcessObserver::sighting(const ProcessTree& tree, const IdleMeter::Excused& excused) {
   const std::vector<ProcessId> family = tree.family_of(id_);
   const int64_t idle_ns = family.empty() ? 0 : idle_.measure(family, excused, runnable_threads_);
   // `gputrace attach` holds a process for a moment too.
   const char state = process_status(id_.pid).value_or(ProcessStatus{}).state;
   const bool is_stopped = state == 'T' || (std::exchange(was_held_, state == 't') && state == 't');
-  Sighting sighting{clock_ns(CLOCK_REALTIME), idle_ns, is_stopped, {}};
+  SightedProcess sighting{clock_ns(CLOCK_REALTIME), idle_ns, is_stopped, {}, exception_};
   for (const auto& [id, thread] : threads_) {
     if (thread.sighted.is_main || !thread.sighted.python.empty()) sighting.threads.push_back(thread.sighted);
   }

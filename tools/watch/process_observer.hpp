@@ -28,7 +28,7 @@ class ProcessObserver {
   // Reads its threads, and adds those whose CPU time is no sign of progress. Follows a check that found no call.
   void look(IdleMeter::Excused& excused);
   // What the latest look found. `excused` should also cover any traced descendants.
-  Sighting sighting(const ProcessTree& tree, const IdleMeter::Excused& excused);
+  SightedProcess sighting(const ProcessTree& tree, const IdleMeter::Excused& excused);
 
  private:
   struct Thread {
@@ -55,6 +55,7 @@ class ProcessObserver {
   std::optional<RemotePython> python_;
   std::optional<ThreadOrigins> origins_;
   std::map<int, Thread> threads_;  // By their ids in our PID namespace.
+  std::optional<SightedException> exception_;
   int runnable_threads_ = 0;
   IdleMeter idle_;
   bool was_held_ = false;  // By a debugger, at the last sighting.

@@ -15,8 +15,9 @@ constexpr uint64_t kMagic = 0x314e454553555047;  // GPUSEEN1
 constexpr size_t kLargestFile = 256 << 10;
 constexpr int64_t kLatestNs = 4'000'000'000'000'000'000;
 
-// The file is a FileHead, and then for each thread a ThreadHead, its name and its frames. A frame is its line, file
-// and function. Each text follows its 32-bit size.
+// The file is a FileHead, and then for each thread a ThreadHead, its name and its frames. A frame is its 32-bit line, its file
+// and its function. Each text follows its 32-bit size. The file may end there, or go on with the first thread's
+// Occupation, and then perhaps its exception in flight: the type, the message, a 32-bit count and that many frames.
 struct FileHead {
   uint64_t magic;
   uint64_t nonce;
@@ -39,20 +40,33 @@ void append_text(std::string& bytes, std::string_view text) {
   bytes.append(bytes_of(&size)).append(text);
 }
 
-std::string encode(const SightedThread& thread) {
-  const ThreadHead head{thread.still_ns, thread.id, thread.is_main, static_cast<uint16_t>(thread.python.size())};
-  std::string bytes(bytes_of(&head));
-  append_text(bytes, thread.name);
-  for (const Frame& frame : thread.python) {
+void append_frames(std::string& bytes, const std::vector<Frame>& frames) {
+  for (const Frame& frame : frames) {
     const int32_t line = frame.line;
     bytes.append(bytes_of(&line));
     append_text(bytes, frame.file);
     append_text(bytes, frame.function);
   }
+}
+
+std::string encode(const SightedException& exception) {
+  std::string bytes;
+  append_text(bytes, exception.type);
+  append_text(bytes, exception.message);
+  const auto count = static_cast<uint32_t>(exception.traceback.size());
+  append_frames(bytes.append(bytes_of(&count)), exception.traceback);
   return bytes;
 }
 
-std::string encode(const Sighting& sighting, uint64_t nonce) {
+std::string encode(const SightedThread& thread) {
+  const ThreadHead head{thread.still_ns, thread.id, thread.is_main, static_cast<uint16_t>(thread.python.size())};
+  std::string bytes(bytes_of(&head));
+  append_text(bytes, thread.name);
+  append_frames(bytes, thread.python);
+  return bytes;
+}
+
+std::string encode(const SightedProcess& sighting, uint64_t nonce) {
   FileHead head{kMagic, nonce, sighting.taken_ns, sighting.idle_ns, 0, sighting.is_stopped};
   std::string threads;
   for (const SightedThread& thread : sighting.threads) {
@@ -61,7 +75,10 @@ std::string encode(const Sighting& sighting, uint64_t nonce) {
     threads += bytes;
     ++head.thread_count;
   }
-  return std::string(bytes_of(&head)) + threads;
+  std::string bytes = std::string(bytes_of(&head)) + threads;
+  if (!sighting.threads.empty()) bytes += bytes_of(&sighting.threads.front().occupation);
+  if (sighting.exception) bytes += encode(*sighting.exception);
+  return bytes.substr(0, kLargestFile);
 }
 
 // Gives zeroes once the bytes have run out.
@@ -76,6 +93,16 @@ class Decoder {
     return result;
   }
   std::string text() { return std::string(take(value<uint32_t>())); }
+  std::vector<Frame> frames(uint32_t count) {
+    std::vector<Frame> result;
+    while (result.size() < count && !ran_out_) {
+      Frame& frame = result.emplace_back();
+      frame.line = value<int32_t>();
+      frame.file = text();
+      frame.function = text();
+    }
+    return result;
+  }
   bool ran_out() const { return ran_out_; }
 
  private:
@@ -92,23 +119,21 @@ class Decoder {
 
 int64_t sane_time(int64_t time_ns) { return std::clamp<int64_t>(time_ns, 0, kLatestNs); }
 
-std::optional<Sighting> decode(std::string_view bytes, uint64_t nonce) {
+std::optional<SightedProcess> decode(std::string_view bytes, uint64_t nonce) {
   Decoder decoder(bytes);
   const auto head = decoder.value<FileHead>();
   if (head.magic != kMagic || head.nonce != nonce) return std::nullopt;
-  Sighting sighting{sane_time(head.taken_ns), sane_time(head.idle_ns), head.is_stopped != 0, {}};
+  SightedProcess sighting{sane_time(head.taken_ns), sane_time(head.idle_ns), head.is_stopped != 0, {}};
   while (sighting.threads.size() < head.thread_count && !decoder.ran_out()) {
     const auto thread_head = decoder.value<ThreadHead>();
     SightedThread thread{thread_head.id, thread_head.is_main != 0, sane_time(thread_head.still_ns), decoder.text(), {}};
-    while (thread.python.size() < thread_head.frame_count && !decoder.ran_out()) {
-      Frame& frame = thread.python.emplace_back();
-      frame.line = decoder.value<int32_t>();
-      frame.file = decoder.text();
-      frame.function = decoder.text();
-    }
+    thread.python = decoder.frames(thread_head.frame_count);
     sighting.threads.push_back(std::move(thread));
   }
   if (decoder.ran_out()) return std::nullopt;
+  if (!sighting.threads.empty()) sighting.threads.front().occupation = decoder.value<Occupation>();
+  SightedException exception{decoder.text(), decoder.text(), decoder.frames(decoder.value<uint32_t>())};
+  if (!decoder.ran_out()) sighting.exception = std::move(exception);
   return sighting;
 }
 
@@ -135,7 +160,7 @@ int SightingFile::open_own_folder() const {
   return open(folder_.empty() ? "." : folder_.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC);
 }
 
-void SightingFile::save(const Sighting& sighting) const {
+void SightingFile::save(const SightedProcess& sighting) const {
   const Descriptor folder(open_folder());
   if (!folder) return;
   const auto unfinished = unfinished_sighting_name(nonce_);
@@ -150,7 +175,7 @@ void SightingFile::save(const Sighting& sighting) const {
   if (!saved) unlinkat(folder.get(), unfinished.c_str(), 0);
 }
 
-std::optional<Sighting> SightingFile::load() const {
+std::optional<SightedProcess> SightingFile::load() const {
   const Descriptor folder(open_own_folder());
   const Descriptor file(
       openat(folder.get(), sighting_name(nonce_).c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));

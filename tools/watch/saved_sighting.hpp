@@ -3,8 +3,8 @@
 
 #include <sys/types.h>
 
-#include "tracer/reader/trace.hpp"
-#include "tracer/values/frame.hpp"
+#include "tools/attach/remote_python.hpp"
+#include "tracer/values/occupation.hpp"
 
 namespace gputrace {
 
@@ -14,13 +14,15 @@ struct SightedThread {
   int64_t still_ns;
   std::string name;
   std::vector<Frame> python;  // Innermost first.
+  Occupation occupation = Occupation::kUnknown;
 };
 
-struct Sighting {
+struct SightedProcess {
   int64_t taken_ns;
   int64_t idle_ns;
   bool is_stopped;
   std::vector<SightedThread> threads;  // The main thread first.
+  std::optional<SightedException> exception;  // That the main thread was handling.
 };
 
 class SightingFile {
@@ -31,10 +33,10 @@ class SightingFile {
   // The trace is only a spool file, and the sighting goes where its copy does.
   bool is_remote() const { return !destination_.empty(); }
   // Replaces the earlier one in one step. Leaves out the threads that do not fit. A failure leaves the earlier one.
-  void save(const Sighting& sighting) const;
+  void save(const SightedProcess& sighting) const;
   // Empty if there is none, or it is damaged or another user's. Looks only beside the path: whoever reads a spool file
   // by its own name may do so because the network has stalled.
-  std::optional<Sighting> load() const;
+  std::optional<SightedProcess> load() const;
   void remove() const;
 
  private:

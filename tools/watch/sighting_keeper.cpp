@@ -19,7 +19,7 @@ constexpr auto kShutdown = 30s;
 // A wait that ends by a timeout or by a launcher's signal is soon followed by the end of the process.
 constexpr auto kAfterWait = 3s;
 
-const SightedThread* main_thread_of(const Sighting& sighting) {
+const SightedThread* main_thread_of(const SightedProcess& sighting) {
   return !sighting.threads.empty() && sighting.threads.front().is_main ? &sighting.threads.front() : nullptr;
 }
 
@@ -41,7 +41,7 @@ class SightingKeeper::Watched {
     return false;
   }
 
-  void offer(Sighting sighting, Clock::time_point signalled) {
+  void offer(SightedProcess sighting, Clock::time_point signalled) {
     const wire::Header& header = observer->calls().header();
     if (header.ending != wire::Ending::kNone || !observer->is_present()) return;
     const Clock::time_point now = Clock::now();
@@ -80,7 +80,7 @@ class SightingKeeper::Watched {
 
  private:
   SightingFile file_;
-  std::optional<Sighting> latest_;
+  std::optional<SightedProcess> latest_;
   bool is_saved_ = false;
   Clock::time_point called_ = Clock::now();
   std::optional<Clock::time_point> saved_;

@@ -33,8 +33,8 @@ int64_t time_of_latest(const Trace& trace, bool (*counts)(const wire::Event&)) {
   return trace.time_ns(latest);
 }
 
-std::optional<Sighting> saved_sighting(const Trace& trace, const std::string& path, const Descriptor& file) {
-  std::optional<Sighting> saved = SightingFile(path, file.get(), trace.header.identity.nonce).load();
+std::optional<SightedProcess> saved_sighting(const Trace& trace, const std::string& path, const Descriptor& file) {
+  std::optional<SightedProcess> saved = SightingFile(path, file.get(), trace.header.identity.nonce).load();
   if (!saved) return std::nullopt;
   const bool is_alive = trace.liveness == Liveness::kAlive;
   const bool got_further = time_of_latest(trace, is_alive ? shows_activity : starts_work) > saved->taken_ns;
@@ -43,7 +43,7 @@ std::optional<Sighting> saved_sighting(const Trace& trace, const std::string& pa
   return saved;
 }
 
-std::optional<Sighting> quick_sighting(const Trace& trace) {
+std::optional<SightedProcess> quick_sighting(const Trace& trace) {
   if (trace.liveness != Liveness::kAlive || !trace.read_on_own_host) return std::nullopt;
   if (trace.read_ns - time_of_latest(trace, shows_activity) < kLongQuiet.count()) return std::nullopt;
   const wire::Identity& identity = trace.header.identity;
@@ -53,7 +53,7 @@ std::optional<Sighting> quick_sighting(const Trace& trace) {
   observer->check_for_calls();
   observer->check_for_calls();
   const ProcessTree tree;
-  const auto look = [&]() -> std::optional<Sighting> {
+  const auto look = [&]() -> std::optional<SightedProcess> {
     if (observer->check_for_calls()) return std::nullopt;
     IdleMeter::Excused excused;
     observer->look(excused);
@@ -61,7 +61,7 @@ std::optional<Sighting> quick_sighting(const Trace& trace) {
   };
   if (!look()) return std::nullopt;
   std::this_thread::sleep_for(50ms);
-  const std::optional<Sighting> second = look();
+  const std::optional<SightedProcess> second = look();
   return observer->is_present() ? second : std::nullopt;
 }
 
@@ -73,14 +73,15 @@ void add_sighting(Trace& trace, const std::string& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   char start[sizeof wire::kMagic];
   if (read_content_start(file.get(), start) != std::string_view(wire::kMagic, sizeof wire::kMagic)) return;
-  std::optional<Sighting> sighting = saved_sighting(trace, path, file);
+  std::optional<SightedProcess> sighting = saved_sighting(trace, path, file);
   if (!sighting) sighting = quick_sighting(trace);
   if (!sighting) return;
   Additions additions(trace);
   for (const SightedThread& thread : sighting->threads) {
     const wire::Site site{.python = additions.python_stack(thread.python)};
-    additions.define(wire::ThreadStack{{}, site, thread.still_ns, thread.id, thread.is_main}, thread.name);
+    additions.define(wire::ThreadStack{{}, site, thread.still_ns, thread.id, thread.is_main, thread.occupation}, thread.name);
   }
+  if (sighting->exception) add_exception_in_flight(trace, additions, *sighting->exception, sighting->taken_ns);
   additions.define(wire::Sighting{{}, sighting->taken_ns, sighting->idle_ns, sighting->is_stopped});
   trace.add_definitions(additions.bytes);
 }

@@ -36,6 +36,15 @@ enum class Type : uint16_t {
   kSighting,
   kLate,
   kMissingImport,
+  kPasses,
+  kLoop,
+  kCollectiveSite,
+  kCaughtExceptions,
+  kPackage,
+  kName,
+  kProcessGroup,
+  kGraphNode,
+  kSourceBlock,
 };
 
 struct Definition {
@@ -119,6 +128,13 @@ struct Kernel : Typed<Type::kKernel> {
   Id module;
   uint32_t parameter_bytes;
   int32_t device;  // Where it first ran; -1 if it never did.
+};
+
+// A kernel that was captured into a graph. A graph is known by its last one, and lists each kernel and site once.
+struct GraphNode : Typed<Type::kGraphNode> {
+  Id previous;
+  Id kernel;
+  Site site;
 };
 
 // CUDA's first start, whether or not it succeeded.

@@ -22,6 +22,7 @@ enum EventFlags : uint8_t {
   kMoreOperands = 16,  // Some operands did not fit.
   kBlocking = 32,      // A copy that waits for its stream.
   kGrouped = 64,       // Inside an NCCL group, so enqueued by the group's end.
+  kRefused = 128,      // A LaunchLimits follows the Launch, in place of operands.
 };
 
 inline constexpr int32_t kNotReturned = INT32_MIN;
@@ -70,6 +71,18 @@ struct Launch {
   uint32_t shared_bytes;
 };
 
+// What a launch that CUDA refused had asked for, in full, and what was allowed. A limit of zero is unknown.
+struct LaunchLimits {
+  uint32_t grid[3];
+  uint32_t block[3];
+  int32_t most_threads;  // In a block of this kernel.
+  int32_t registers;     // Of each thread.
+  int32_t static_shared_bytes;
+  int32_t most_dynamic_shared_bytes;  // As the kernel is set up.
+  int32_t device_shared_bytes;        // The most that a kernel can be set up for.
+  int32_t device_registers;           // For a block.
+};
+
 struct ModuleLoad {
   Id module;
   uint32_t reserved;
@@ -106,7 +119,8 @@ struct Handles {
   uint64_t object;
   int16_t stream_device;
   int16_t object_device;
-  uint32_t blocking;  // Only for kCreateStream: one of the two below, or zero in older traces.
+  // Zero in older traces. For kCreateStream, one of the two below; for kGraphLaunch, the graph's last GraphNode.
+  uint32_t detail;
 };
 
 inline constexpr uint32_t kBlockingStream = 1;  // It synchronises with the legacy stream.
@@ -134,10 +148,10 @@ struct Collective {
   Operation operation;
   uint8_t type;       // ncclDataType_t
   uint8_t reduction;  // ncclRedOp_t
-  uint8_t reserved;
+  uint8_t in_handler;  // The thread was handling a Python exception, of which there is a Failure.
   int32_t root;  // Or the peer; -1 if there is none.
   int16_t stream_device;
-  uint16_t reserved2;
+  uint16_t module;  // The number of the Name of the module that it was made for; zero if none.
   uint64_t count;
   uint64_t sequence;  // From 1: per communicator, or per peer and direction. Zero if it never ran.
   uint64_t digest;    // Of all collectives on this communicator up to this one.
@@ -181,6 +195,6 @@ constexpr bool carries(Kind kind) {
 }
 
 static_assert(sizeof(Event) == 40 && sizeof(Operand) == 16 && sizeof(Launch) == 32 && sizeof(Block) == 32 &&
-              sizeof(Copy) == 56 && sizeof(Handles) == 24 && sizeof(Collective) == 80 && sizeof(Span) == 24);
+              sizeof(Copy) == 56 && sizeof(Handles) == 24 && sizeof(Collective) == 80 && sizeof(Span) == 24 && sizeof(LaunchLimits) == 48);
 
 }  // namespace gputrace::wire

@@ -14,6 +14,7 @@ enum class FailureKind : uint8_t {
   kCause,             // The cause or context of the next record of this thread.
   kAbort,
   kDriverLog,
+  kInFlight,  // A Python exception whose handler, `finally` or `__exit__` the thread was still in.
 };
 
 struct Failure {

@@ -82,6 +82,7 @@ enum HeaderFlags : uint32_t {
   kShrunk = 512,                // There was no room for a trace as large as GPUTRACE_BUFFER.
   kReusedCommunicators = 1024,  // Records of long-closed communicators now describe newer ones.
   kNvmlSwitchedOff = 2048,
+  kCountsCaughtExceptions = 4096,
 };
 
 struct Identity {

@@ -11,6 +11,7 @@ inline constexpr int32_t kInvalidValue = 1;
 inline constexpr int32_t kOutOfMemory = 2;
 inline constexpr int32_t kNotInitialised = 3;
 inline constexpr int32_t kShuttingDown = 4;
+inline constexpr int32_t kInvalidConfiguration = 9;
 inline constexpr int32_t kInvalidDirection = 21;
 inline constexpr int32_t kStubLibrary = 34;
 inline constexpr int32_t kInsufficientDriver = 35;
@@ -32,15 +33,32 @@ inline constexpr int32_t kInvalidHandle = 400;
 inline constexpr int32_t kNotFound = 500;
 inline constexpr int32_t kNotReady = 600;
 inline constexpr int32_t kIllegalAddress = 700;
+inline constexpr int32_t kOutOfResources = 701;
 inline constexpr int32_t kLaunchTimeout = 702;
 inline constexpr int32_t kPeerAlreadyEnabled = 704;
 inline constexpr int32_t kAssert = 710;
 inline constexpr int32_t kStackError = 714;
 inline constexpr int32_t kIllegalInstruction = 715;
 inline constexpr int32_t kLaunchFailure = 719;
+inline constexpr int32_t kCooperativeTooLarge = 720;
 inline constexpr int32_t kSystemNotReady = 802;
 inline constexpr int32_t kDriverMismatch = 803;
 inline constexpr int32_t kCompatUnsupported = 804;
+inline constexpr int32_t kCaptureUnsupported = 900;
+inline constexpr int32_t kCaptureInvalidated = 901;
+inline constexpr int32_t kCaptureUnjoined = 904;
+inline constexpr int32_t kCaptureImplicit = 906;
+inline constexpr int32_t kCaptureWrongThread = 908;
+
+constexpr bool is_about_capture(int32_t result) {
+  return result >= kCaptureUnsupported && result <= kCaptureWrongThread;
+}
+
+// How a launch that asks for too much is refused. An invalid value has other causes too.
+constexpr bool may_be_about_size(int32_t result) {
+  return result == kInvalidValue || result == kInvalidConfiguration || result == kOutOfResources ||
+         result == kCooperativeTooLarge;
+}
 
 // Once one of these has happened, every later call in the context returns it.
 constexpr bool is_sticky(int32_t result) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tracer/format/definitions.hpp"
+#include "tracer/values/occupation.hpp"
 
 namespace gputrace::wire {
 
@@ -13,11 +14,13 @@ struct Snapshot : Typed<Type::kSnapshot> {
 };
 
 // Tail: the thread's name.
-struct ThreadStack : Typed<Type::kThreadStack> {
+struct ThreadStack : Typed<Type::kThreadStack, 24> {
   Site site;
   int64_t still_ns;  // How long it was watched without making progress; zero if it made some, or was not watched.
   int32_t thread;
   uint32_t is_main;
+  Occupation occupation;
+  uint32_t reserved;
 };
 
 // The trace's ThreadStacks were read from outside, without a pause.
@@ -40,6 +43,6 @@ struct HeldGpu : Typed<Type::kHeldGpu> {
 // Written by a shim that was injected: calls before it, and between injections, are missing.
 struct LateStart : Typed<Type::kLateStart> {};
 
-static_assert(sizeof(Snapshot) == 16 && sizeof(ThreadStack) == 24 && sizeof(Sighting) == 24 && sizeof(HeldGpu) == 16);
+static_assert(sizeof(Snapshot) == 16 && sizeof(ThreadStack) == 32 && sizeof(Sighting) == 24 && sizeof(HeldGpu) == 16);
 
 }  // namespace gputrace::wire

@@ -24,18 +24,22 @@ struct PythonLayout {
   uint16_t ascii_data;
   uint16_t compact_data;
   uint16_t tuple_items;
+  uint16_t thread_handling;  // The stack of exceptions being handled, which has an entry for each running generator.
+  uint16_t handling_exception;
+  uint16_t handling_previous;
+  uint16_t exception_traceback;
 
   constexpr bool has_cframe() const { return minor == 11 || minor == 12; }
   constexpr bool has_frame_objects_only() const { return minor <= 10; }
 };
 
 inline constexpr PythonLayout kPythonLayouts[] = {
-    {9, 24, 0, 24, 32, 104, 48, 360, 0, 0, 72, 104, 112, 64, 48, 72, 24},
-    {10, 24, 0, 24, 32, 96, 48, 352, 0, 0, 72, 104, 112, 64, 48, 72, 24},
-    {11, 56, 8, 48, 32, 56, 8, 72, 24, 184, 96, 112, 120, 32, 48, 72, 24},
-    {12, 56, 0, 8, 0, 56, 24, 72, 24, 192, 96, 112, 120, 32, 40, 56, 24},
-    {13, 72, 0, 8, 0, 56, 24, 72, 24, 200, 96, 112, 120, 32, 40, 56, 24},
-    {14, 72, 0, 8, 0, 56, 24, 80, 24, 208, 96, 112, 120, 32, 40, 56, 32},
+    {9, 24, 0, 24, 32, 104, 48, 360, 0, 0, 72, 104, 112, 64, 48, 72, 24, 144, 8, 24, 32},
+    {10, 24, 0, 24, 32, 96, 48, 352, 0, 0, 72, 104, 112, 64, 48, 72, 24, 144, 8, 24, 32},
+    {11, 56, 8, 48, 32, 56, 8, 72, 24, 184, 96, 112, 120, 32, 48, 72, 24, 120, 0, 8, 40},
+    {12, 56, 0, 8, 0, 56, 24, 72, 24, 192, 96, 112, 120, 32, 40, 56, 24, 104, 0, 8, 40},
+    {13, 72, 0, 8, 0, 56, 24, 72, 24, 200, 96, 112, 120, 32, 40, 56, 24, 120, 0, 8, 40},
+    {14, 72, 0, 8, 0, 56, 24, 80, 24, 208, 96, 112, 120, 32, 40, 56, 32, 120, 0, 8, 40},
 };
 
 constexpr const PythonLayout* python_layout(int minor) {

@@ -11,6 +11,9 @@
 
 namespace gputrace {
 
+// CPython's Py_TPFLAGS_*_SUBCLASS bits.
+enum class PythonFamily { kHeapType = 9, kInteger = 24, kList, kTuple, kBytes, kString, kDict, kException, kType };
+
 template <class Memory>
 class PythonWalker {
  public:
@@ -59,6 +62,21 @@ class PythonWalker {
   [[gnu::always_inline]] uint64_t position(uint64_t frame) const {
     if (!layout_.has_frame_objects_only()) return word(frame + layout_.frame_instruction);
     return word(frame + layout_.frame_code) << 16 ^ memory_.template value<uint32_t>(frame + layout_.frame_instruction);
+  }
+
+  // The exception whose handler, `finally` or `__exit__` the thread is in; zero if there is none.
+  uint64_t exception_in_flight(uint64_t thread_state) const {
+    uint64_t entry = word(thread_state + layout_.thread_handling);
+    for (size_t depth = 0; entry != 0 && depth < kDeepest; ++depth, entry = word(entry + layout_.handling_previous)) {
+      const uint64_t value = word(entry + layout_.handling_exception);
+      if (is_a(value, PythonFamily::kException)) return value;
+    }
+    return 0;
+  }
+
+  bool is_a(uint64_t object, PythonFamily family) const {
+    return object != 0 &&
+           (word(word(object + python_offset::kType) + python_offset::kTypeFlags) >> static_cast<int>(family) & 1) != 0;
   }
 
   // A str as UTF-8, from the character at `first` on, as far as it fits.

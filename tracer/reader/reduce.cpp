@@ -3,7 +3,9 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "tracer/format/names.hpp"
 #include "tracer/format/snapshot.hpp"
+#include "tracer/format/totals.hpp"
 #include "tracer/reader/trace.hpp"
 
 namespace gputrace {
@@ -77,6 +79,12 @@ void Trace::blank_unused_frames() {
   for (const auto& record : all<wire::MaskChange>()) mark(record.site);
   for (const auto& record : all<wire::MissingImport>()) mark(record.site);
   for (const auto& record : all<wire::ThreadStack>()) mark(record.site);
+  for (const auto& record : all<wire::Passes>()) mark(record.site);
+  for (const auto& record : all<wire::Loop>()) mark(record.head);
+  for (const auto& record : all<wire::CollectiveSite>()) mark(record.site);
+  for (const auto& record : all<wire::CaughtExceptions>()) mark({0, record.traceback});
+  for (const auto& record : all<wire::ProcessGroup>()) mark(record.site);
+  for (const auto& record : all<wire::GraphNode>()) mark(record.site);
   for_each_definition([&](wire::Id id, wire::Type type, std::span<char> body) {
     if ((type == wire::Type::kNativeFrame || type == wire::Type::kPythonFrame) && !used.contains(id))
       std::fill(body.begin(), body.end(), 0);

@@ -103,9 +103,15 @@ const Event* event_in(std::string_view bytes) {
 }
 
 std::span<const wire::Operand> Event::operands() const {
-  if (kind != Kind::kLaunch) return {};
+  if (kind != Kind::kLaunch || has(wire::kRefused)) return {};
   return {reinterpret_cast<const wire::Operand*>(&payload<wire::Launch>() + 1),
           (size - sizeof(Event) - sizeof(wire::Launch)) / sizeof(wire::Operand)};
+}
+
+const wire::LaunchLimits* Event::limits() const {
+  const bool has_room = size >= sizeof(Event) + sizeof(wire::Launch) + sizeof(wire::LaunchLimits);
+  if (!wire::carries<wire::Launch>(kind) || !has(wire::kRefused) || !has_room) return nullptr;
+  return reinterpret_cast<const wire::LaunchLimits*>(&payload<wire::Launch>() + 1);
 }
 
 bool Event::failed() const {

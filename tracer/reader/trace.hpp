@@ -27,6 +27,8 @@ struct Event : wire::Event {
     return *reinterpret_cast<const Payload*>(this + 1);
   }
   std::span<const wire::Operand> operands() const;
+  // Null unless it asked too much of the GPU, or may have.
+  const wire::LaunchLimits* limits() const;
   bool returned() const { return result != wire::kNotReturned; }
   bool has(wire::EventFlags flag) const { return (flags & flag) != 0; }
   bool has_handles() const { return wire::carries<wire::Handles>(kind); }

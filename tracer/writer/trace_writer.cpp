@@ -22,6 +22,12 @@ uint64_t share_for(wire::Type type, uint64_t capacity, Extent extent) {
     case wire::Type::kKernel:
     case wire::Type::kMemoryState:
     case wire::Type::kChildEvent:
+    case wire::Type::kLoop:
+    case wire::Type::kCollectiveSite:
+    case wire::Type::kCaughtExceptions:
+    case wire::Type::kName:
+    case wire::Type::kProcessGroup:
+    case wire::Type::kGraphNode:
       return extent == Extent::kFull ? capacity / 2 : capacity / 8 * 7;
     case wire::Type::kKeptEvent:
       return extent == Extent::kFull ? capacity / 8 * 5 : capacity;

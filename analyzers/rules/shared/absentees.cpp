@@ -59,6 +59,12 @@ std::string describe(const Departure& departure) {
       return "no majority decides this, and the ranks' earlier steps do not tell them apart, so nobody is accused";
     case Departure::Ground::kCaughtError:
       return departure.is_certain ? "" : "the side that caught an error is taken to have left the other";
+    case Departure::Ground::kInHandler:
+    case Departure::Ground::kSkippedSteps:
+    case Departure::Ground::kRankCondition:
+      return "";
+    case Departure::Ground::kLongerLoop:
+      return "no majority decides this, so the side that goes on is named; the other may as well have stopped early";
     case Departure::Ground::kEarlierError:
       return "no majority decides this, but only the side accused had caught an error earlier, and may have left out a "
              "step";

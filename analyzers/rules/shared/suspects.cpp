@@ -8,6 +8,7 @@ std::vector<const Call*> suspect_launches(const Process& process, const Call& fa
   const int device = failed.work_device;
   const bool launches_wait = process.variable("CUDA_LAUNCH_BLOCKING") == "1";
   if (launches_wait && failed.kind == CallKind::kLaunch) return {&failed};
+  constexpr size_t kMostSuspects = 1 << 20;
   std::vector<const Call*> suspects;
   // A copy between two GPUs can report either one's fault.
   for (const bool any_device : {false, true}) {
@@ -15,7 +16,13 @@ std::vector<const Call*> suspect_launches(const Process& process, const Call& fa
       const bool ran =
           (call.kind == CallKind::kLaunch || call.kind == CallKind::kGraphLaunch) && call.succeeded() && !call.captured;
       const bool in_time = call.begin_ns >= process.provenance.all_calls_since_ns && call.begin_ns < failed.latest_ns();
-      if (ran && in_time && !call.finished && (any_device || call.work_device == device)) suspects.push_back(&call);
+      if (!ran || !in_time || call.finished || !(any_device || call.work_device == device)) continue;
+      const auto graph = process.graphs.find(call.as<Call::Handles>().graph);
+      if (graph == process.graphs.end()) {
+        suspects.push_back(&call);
+      } else if (suspects.size() < kMostSuspects) {
+        for (const Call& inside : graph->second) suspects.push_back(&inside);
+      }
     }
     if (!suspects.empty()) break;
   }
@@ -42,8 +49,8 @@ void list_suspects(const Analysis& analysis, const Process& process, const std::
     const std::string name =
         launch.kind == CallKind::kLaunch ? kernel_name(process, launch.as<Call::Launch>().kernel) : "a CUDA graph";
     const std::string place = analysis.where(process, launch.site);
-    listed.push_back({{"kernel", name}, {"location", place}, {"launches", counts[key(&launch)]}});
-    if (i < kMostRows) finding.table.push_back({place, name, fmt::format("{}", counts[key(&launch)])});
+    listed.push_back({{"kernel", name}, {"location", place}, {"launches", counts[key(&launch)]}, {"in_graph", launch.replayed}});
+    if (i < kMostRows) finding.table.push_back({place, name + (launch.replayed ? " (in a CUDA graph)" : ""), fmt::format("{}", counts[key(&launch)])});
   }
   if (distinct.size() > kMostRows)
     finding.evidence.push_back(

@@ -104,9 +104,11 @@ function gridContent(grid) {
 }
 
 function gridCard(grid, index) {
+  const unnamed = grid.size > 0 ? `${grouped(grid.size)}-rank communicator` : "Communicator";
+  const created = grid.created_at && `created at ${grid.created_at}, `;
   const summary = [
-    element("b", grid.size > 0 ? `${grouped(grid.size)}-rank communicator` : "Communicator"),
-    element("span.muted", grid.created_at && `created at ${grid.created_at}, `, counted(grid.total, "collective")),
+    element("b", grid.name ? `Group ${grid.name}` : unnamed),
+    element("span.muted", `${grid.members}, `, created, counted(grid.total, "collective")),
     grid.mark !== "none" && element("span.chip.culprit", gridCaption(grid)),
   ];
   const open = index === 0 || (index < 3 && grid.mark !== "none");

@@ -1,0 +1,11 @@
+// Counts the exceptions that a job catches, since one that makes a rank skip a step leaves no other mark.
+#pragma once
+
+#include "shim/cpython/interpreter.hpp"
+
+namespace gputrace::shim {
+
+// Needs the GIL. `code` has the handler.
+void count_caught_exception(const PyObject* code, const PyObject* exception);
+
+}  // namespace gputrace::shim

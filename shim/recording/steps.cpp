@@ -1,0 +1,86 @@
+#include "shim/recording/steps.hpp"
+
+#include "tracer/format/hash.hpp"
+
+namespace gputrace::shim {
+
+PER_TRACE(std::atomic<Stage>, training_stage);
+
+namespace {
+
+constexpr uint32_t kMostLoops = 1024;
+
+struct Steps {
+  std::atomic<wire::Passes*> passes[2];
+  std::atomic<bool> has_new_gradients;
+  WordMap<wire::Loop*, size_t{2} * kMostLoops> loops;
+  std::atomic<uint32_t> loop_count;
+};
+PER_TRACE(Steps, steps);
+
+wire::Passes* passes_of(wire::PassKind kind) {
+  std::atomic<wire::Passes*>& known = steps.passes[static_cast<size_t>(kind)];
+  if (known == nullptr) known = session.writer.find<wire::Passes>(session.writer.try_define(wire::Passes{{}, kind}));
+  return known;
+}
+
+void count_pass(wire::PassKind kind, wire::Site site, uint64_t now) {
+  wire::Passes* passes = passes_of(kind);
+  if (passes == nullptr) return;
+  const uint64_t count = load_acquire(passes->count);
+  store_release(passes->site.native, site.native);
+  store_release(passes->site.python, site.python);
+  store_release(passes->began[count % wire::kTimedPasses], now);
+  store_release(passes->count, count + 1);
+}
+
+[[gnu::noinline]] wire::Loop* find_loop(wire::Site head, bool is_one_call, uint64_t now) {
+  const uint64_t key = mix(wire::order_of(head), uint64_t{2} * this_thread.id + (is_one_call ? 1 : 0));
+  if (wire::Loop* known = steps.loops.find(key)) return known;
+  // A late id will soon stand for nothing.
+  if (steps.loop_count.load(kRelaxed) >= kMostLoops || wire::is_late(head.python) || wire::is_late(head.native))
+    return nullptr;
+  ++steps.loop_count;
+  const wire::Loop loop{{}, head, this_thread.id, is_one_call, 0, now, now, this_thread.work_count};
+  auto* made = session.writer.find<wire::Loop>(session.writer.try_define(loop));
+  steps.loops.set(key, made);
+  return made;
+}
+
+}  // namespace
+
+void change_stage(wire::Site site, uint64_t now) {
+  const Stage stage = this_thread.stage;
+  // A thread that prefetches batches says nothing about where the training is.
+  const bool is_bystander = stage != Stage::kBackward && stage != Stage::kOptimizer && !this_thread.calls_backward;
+  if (is_bystander || training_stage.exchange(stage) == stage) return;
+  if (stage == Stage::kBackward) {
+    steps.has_new_gradients = true;
+    count_pass(wire::PassKind::kBackward, site, now);
+  } else if (stage == Stage::kOptimizer && steps.has_new_gradients.exchange(false)) {
+    count_pass(wire::PassKind::kOptimizer, site, now);
+  }
+}
+
+void count_return(wire::Site head, bool is_one_call, uint64_t now) {
+  wire::Loop* loop = this_thread.last_loop;
+  if (loop == nullptr || wire::order_of(loop->head) != wire::order_of(head) || loop->is_one_call != is_one_call)
+    loop = this_thread.last_loop = find_loop(head, is_one_call, now);
+  if (loop == nullptr) return;
+  ++loop->returns;
+  loop->last_ticks = now;
+  loop->last_work = this_thread.work_count;
+}
+
+void note_captured_work() {
+  if (this_thread.stage != Stage::kBackward) return;
+  if (wire::Passes* passes = passes_of(wire::PassKind::kBackward)) store_release(passes->was_captured, 1);
+}
+
+uint64_t training_steps() {
+  wire::Passes* passes = steps.passes[static_cast<size_t>(wire::PassKind::kOptimizer)];
+  if (passes == nullptr) passes = steps.passes[static_cast<size_t>(wire::PassKind::kBackward)];
+  return passes != nullptr ? load_acquire(passes->count) : 0;
+}
+
+}  // namespace gputrace::shim

@@ -1,0 +1,63 @@
+// Definitions that sum up what a process did again and again. They are updated in place, and so outlive the rings.
+#pragma once
+
+#include "tracer/format/definitions.hpp"
+#include "tracer/values/operation_kind.hpp"
+
+namespace gputrace::wire {
+
+enum class PassKind : uint32_t {
+  kBackward,
+  kOptimizer,  // Counted only if a backward pass came since the last.
+};
+
+inline constexpr size_t kTimedPasses = 512;
+
+struct Passes : Typed<Type::kPasses> {
+  PassKind kind;
+  uint32_t was_captured;  // One went into a graph, whose launches then make further ones.
+  Site site;              // Of the latest.
+  uint64_t count;
+  uint64_t began[kTimedPasses];  // Pass n, from zero, is at n % kTimedPasses.
+};
+
+// Sites get rising ids as a program first comes to them. So work at a site that is not above the one before means that
+// the thread has gone back, to the head of a loop.
+constexpr uint64_t order_of(Site site) { return uint64_t{site.python} << 32 | site.native; }
+
+struct Loop : Typed<Type::kLoop> {
+  Site head;
+  int32_t thread;
+  uint32_t is_one_call;  // It counts the returns from the head itself, and another record those from further on.
+  uint64_t returns;
+  uint64_t first_ticks;  // Of the first return and of the last, as are the next two.
+  uint64_t last_ticks;
+  uint64_t first_work;  // How many launches and collectives the thread had made.
+  uint64_t last_work;
+};
+
+// One kind of collective or transfer, at one place.
+struct CollectiveSite : Typed<Type::kCollectiveSite> {
+  Site site;
+  OperationKind operation;
+  uint8_t type;  // Of the call with the largest count.
+  uint8_t reserved[6];
+  uint64_t largest_count;
+  uint64_t calls;
+  uint64_t last_ticks;
+  uint64_t last_step;  // Training steps that were done by then.
+};
+
+// Python exceptions of one type that came to a handler by one way. Tail: the message of the first.
+struct CaughtExceptions : Typed<Type::kCaughtExceptions> {
+  Id traceback;  // Its outermost frame has the handler.
+  Id type;
+  uint64_t count;
+  uint64_t last_ticks;
+  uint64_t last_step;
+};
+
+static_assert(sizeof(Passes) == 4120 && sizeof(Loop) == 56 && sizeof(CollectiveSite) == 48 &&
+              sizeof(CaughtExceptions) == 32);
+
+}  // namespace gputrace::wire
