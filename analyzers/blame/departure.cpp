@@ -87,7 +87,8 @@ Sides singled_out_against_others(const std::vector<Side>& sides, Predicate holds
   constexpr size_t kMostCompared = 8;
   if (sides.size() > kMostCompared) return {};
   return singled_out(sides, [&](const Side& side) {
-    const Side& others = *std::ranges::max_element(sides, {}, [&](const Side& one) { return &one != &side ? one.size() : 0; });
+    const Side& others =
+        *std::ranges::max_element(sides, {}, [&](const Side& one) { return &one != &side ? one.size() : 0; });
     return std::ranges::all_of(std::span(side).first(std::min(side.size(), kMostAsked)), [&](const Party& party) {
       return party.operation != nullptr && others.front().operation != nullptr && holds(party, others.front());
     });
@@ -133,7 +134,8 @@ Departure find_departure(Locator& locator, const std::vector<Side>& sides, size_
   });
   if (!skippers.empty()) return {Ground::kSkippedSteps, skippers, skippers == minority && vote_is_final};
   if (minority.empty() || undecided == kNoVote) {
-    if (Departure departure = undecided != kNoVote ? departure_by_source(locator, sides) : Departure{}; !departure.sides.empty())
+    if (Departure departure = undecided != kNoVote ? departure_by_source(locator, sides) : Departure{};
+        !departure.sides.empty())
       return departure;
     if (!breakers.empty()) return {Ground::kBrokenHabit, breakers};
     const Sides late_catchers = singled_out(conducts, &Conduct::has_ever_caught);

@@ -11,7 +11,7 @@ using Side = std::vector<Gathering::Party>;
 
 struct Departure {
   enum class Ground {
-    kNone,  // Nothing tells the sides apart.
+    kNone,       // Nothing tells the sides apart.
     kInHandler,  // It makes its call while an exception is in flight.
     kCaughtError,
     kSkippedSteps,  // It has more often caught an exception whose handler leaves out collectives.

@@ -26,7 +26,8 @@ auto call_of(const Step& step) {
   Operation operation = *step.operation;
   if (is_transfer(operation.kind)) operation.count = 0;
   const Site site = operation.site;
-  return std::tuple(step.member, site.python, site.python != 0 ? 0 : site.native, operation.signature());
+  return std::tuple(step.member, site.python, site.python != 0 ? 0 : site.native, operation.signature(),
+                    operation.module);
 }
 
 // What was called for the party's GPU, oldest first, ending with its operation.

@@ -199,6 +199,7 @@ std::vector<Gap> find_gaps(const Job& job, const WaitGraph& waits, const Finding
   add_blind_spots(job, gaps);
   add_unknown_endings(job, gaps);
   add_unexplained(job, waits, findings, ending, gaps);
+  if (!findings.empty() && findings.front().evidence_lacking) gaps.push_back(*findings.front().evidence_lacking);
   return gaps;
 }
 

@@ -15,28 +15,42 @@ bool is_same_function(const Frame& one, const Frame& other) {
   return one.function == other.function && base_name(one.file) == base_name(other.file);
 }
 
-bool is_same_line(const Frame& one, const Frame& other) { return one.line == other.line && is_same_function(one, other); }
+bool is_same_line(const Frame& one, const Frame& other) {
+  return one.line == other.line && is_same_function(one, other);
+}
 
-// Numbers for a member's calls up to `last`, latest first, which are equal across ranks for the same path and module.
-std::vector<uint64_t> latest_calls(Locator& locator, const Member& member, uint64_t last, size_t most) {
+// A call as two numbers, which are equal across ranks for the same path and for the same module.
+struct Likeness {
+  uint64_t path;
+  uint64_t module;  // Zero if it has no name.
+
+  bool operator==(const Likeness&) const = default;
+  bool is_for_other_module(const Likeness& other) const {
+    return path == other.path && module != other.module && module != 0 && other.module != 0;
+  }
+};
+
+// Up to `last`, latest first.
+std::vector<Likeness> latest_calls(Locator& locator, const Member& member, uint64_t last, size_t most) {
   const Process& process = *member.process;
   std::map<std::pair<uint32_t, uint32_t>, uint64_t> by_site;
-  std::vector<uint64_t> calls;
+  std::vector<Likeness> calls;
   while (const Operation* operation = calls.size() < most ? member.collective(last - calls.size()) : nullptr) {
     const auto [known, is_new] = by_site.try_emplace({operation->site.python, operation->site.native}, 0);
     for (const Frame& frame : is_new ? Path(locator, process, operation->site).frames : std::vector<Frame>())
       known->second = hash_text(frame.function, mix(known->second, frame.line));
     const auto module = process.module_names.find(operation->module);
-    calls.push_back(hash_text(module != process.module_names.end() ? module->second : "", known->second));
+    calls.push_back({known->second, module != process.module_names.end() ? hash_text(module->second) : 0});
   }
   return calls;
 }
 
 // Whether `late`, after some calls of its own from `at` on, has only repeated what `early` had called from there.
-bool lags_from(const std::vector<uint64_t>& late, const std::vector<uint64_t>& early, size_t at) {
+bool lags_from(const std::vector<Likeness>& late, const std::vector<Likeness>& early, size_t at) {
   constexpr size_t kLongestLag = 64;
   for (size_t lag = 1; lag <= std::min(at, kLongestLag); ++lag) {
-    if (std::equal(late.begin(), late.begin() + static_cast<ptrdiff_t>(at - lag + 1), early.begin() + static_cast<ptrdiff_t>(lag)))
+    if (std::equal(late.begin(), late.begin() + static_cast<ptrdiff_t>(at - lag + 1),
+                   early.begin() + static_cast<ptrdiff_t>(lag)))
       return true;
   }
   return false;
@@ -66,7 +80,8 @@ std::vector<Path::Block> Path::blocks() const {
 
 bool Path::is_within(const Path& other, const Block& block) const {
   return block.depth < frames.size() && shared_with(other) >= block.depth &&
-         is_same_function(frames[block.depth], other.frames[block.depth]) && block.lines.holds(frames[block.depth].line);
+         is_same_function(frames[block.depth], other.frames[block.depth]) &&
+         block.lines.holds(frames[block.depth].line);
 }
 
 std::optional<Frame> Path::rank_condition_against(const Path& other) const {
@@ -94,13 +109,15 @@ std::optional<Frame> Path::innermost_own_frame(const Path& other) const {
 
 uint64_t first_shifted_pair(Locator& locator, const Member& one, const Member& other, uint64_t sequence) {
   constexpr size_t kMostCompared = 1 << 16;
-  const std::vector<uint64_t> ones = latest_calls(locator, one, sequence, kMostCompared);
-  const std::vector<uint64_t> others = latest_calls(locator, other, sequence, ones.size());
+  const std::vector<Likeness> ones = latest_calls(locator, one, sequence, kMostCompared);
+  const std::vector<Likeness> others = latest_calls(locator, other, sequence, ones.size());
   // Where the evidence begins with the ranks already out of step, its first pair is not where they parted.
   const bool shows_start = others.size() == sequence;
   constexpr size_t kLongestLead = 64;
   for (size_t at = others.size(); at-- > 1;) {
-    if (ones[at] == others[at] || !(lags_from(ones, others, at) || lags_from(others, ones, at))) continue;
+    if (ones[at] == others[at]) continue;
+    if (!ones[at].is_for_other_module(others[at]) && !lags_from(ones, others, at) && !lags_from(others, ones, at))
+      continue;
     return shows_start || at + kLongestLead < others.size() ? sequence - at : sequence;
   }
   return sequence;

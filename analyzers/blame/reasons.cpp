@@ -31,7 +31,8 @@ bool has_stepped_between(const Process& process, int64_t after_ns, int64_t befor
 
 bool is_tidying_up(const Path& path) {
   return std::ranges::count(path.frames, "__exit__", &Frame::function) != 0 ||
-         std::ranges::any_of(path.blocks(), [](const Path::Block& block) { return block.lines.kind == BlockKind::kCleanUp; });
+         std::ranges::any_of(path.blocks(),
+                             [](const Path::Block& block) { return block.lines.kind == BlockKind::kCleanUp; });
 }
 
 // The lines of the handler's function that it leaves out: the rest of the `try`, or of the loop around it.
@@ -93,7 +94,8 @@ const CaughtExceptions* skipping_exceptions(Locator& locator, const Process& pro
   for (const CaughtExceptions& caught : process.caught) {
     const Frame handler = handler_of(process, caught);
     // A loop that is driven by next() ends in this way on every rank, sooner or later.
-    if (caught.type == "StopIteration" || (latest != nullptr && caught.last_ns < latest->last_ns)) continue;
+    if (handler.id == 0 || caught.type == "StopIteration" || (latest != nullptr && caught.last_ns < latest->last_ns))
+      continue;
     if (times_caught_at(process, handler, caught.type) > times_caught_at(other, handler, caught.type) &&
         leaves_out_collectives(locator, process, handler))
       latest = &caught;

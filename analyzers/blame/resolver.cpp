@@ -84,9 +84,8 @@ class Resolver {
     const auto& [incidents, standstills] = finding.explains;
     const Process* process = finding.place.process;
     if (process == nullptr || (incidents.empty() && standstills.empty())) return std::nullopt;
-    const auto own = std::ranges::find_if(process->incidents, [&](const Incident& incident) {
-      return std::ranges::count(incidents, &incident) != 0;
-    });
+    const auto own = std::ranges::find_if(
+        process->incidents, [&](const Incident& incident) { return std::ranges::count(incidents, &incident) != 0; });
     return gputrace::step_of(*process, finding.place.site, own != process->incidents.end() ? own->time_ns : kAtTheEnd);
   }
 

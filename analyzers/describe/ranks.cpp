@@ -107,7 +107,8 @@ const Group* group_of(const Communicator& communicator) {
     if (digest_of(*member.communicator) == digest) alike.push_back(&member);
   }
   const bool came_with_groups = std::ranges::all_of(alike, [&](const Member* member) {
-    return member == alike.front() || passes(first.process->stacks.python(member->site.python), Landmark::kGroupCreation);
+    return member == alike.front() ||
+           passes(first.process->stacks.python(member->site.python), Landmark::kGroupCreation);
   });
   if (!came_with_groups || alike.size() != groups.size()) return nullptr;
   return groups[std::ranges::find(alike, &first) - alike.begin()];

@@ -20,10 +20,11 @@ std::vector<Version> versions_of(const Job& job) {
     if (start->driver_version != 0) seen["cuda_driver"].insert(cuda_version(start->driver_version));
     if (!start->driver_release.empty()) seen["driver"].insert(start->driver_release);
   }
-  std::vector<Version> versions{{"torch", "PyTorch"}, {"jax", "JAX"},           {"tensorflow", "TensorFlow"},
-                                {"cupy", "CuPy"},     {"nccl", "NCCL"},         {"cuda_runtime", "CUDA"},
-                                {"driver", "driver"}, {"cuda_driver", "driver for CUDA"}};
-  for (Version& version : versions) version.numbers = join({seen[version.key].begin(), seen[version.key].end()}, " and ", 4);
+  std::vector<Version> versions{
+      {"torch", "PyTorch"}, {"jax", "JAX"},           {"tensorflow", "TensorFlow"}, {"cupy", "CuPy"},
+      {"nccl", "NCCL"},     {"cuda_runtime", "CUDA"}, {"driver", "driver"},         {"cuda_driver", "driver for CUDA"}};
+  for (Version& version : versions)
+    version.numbers = join({seen[version.key].begin(), seen[version.key].end()}, " and ", 4);
   return versions;
 }
 

@@ -51,6 +51,7 @@ bool is_installed(std::string_view path) {
 }
 
 bool is_framework(std::string_view path) {
+  if (!is_installed(path)) return false;
   const bool is_standard_library = contains(path, "/lib/python3") && !contains(path, "-packages/");
   return contains_any(path, {"/torch/", "/cupy/", "/jax/", "/triton/", "/IPython/", "/ipykernel/"}) ||
          is_framework_package(path) || is_entry_script(path) || is_generated(path) || is_standard_library ||

@@ -87,7 +87,7 @@ struct Incident {
   const Process* relayed_by = nullptr;     // Another process that failed because of it,
   const Exception* relayed_as = nullptr;   // and that one's exception.
   bool call_is_certain = true;
-  bool relayed = false;   // Another process failed because of it.
+  bool relayed = false;  // Another process failed because of it.
   bool was_only_printed = false;
   bool survived = false;  // The process did more work afterwards.
   int64_t time_ns = 0;

@@ -52,6 +52,14 @@ struct Explains {
   Processes standstills;  // Why these stopped: they died, wait, or stay away from where others wait for them.
 };
 
+// Something that the evidence cannot show.
+struct Gap {
+  std::string kind;
+  std::vector<int> ranks;
+  std::string message;
+  bool is_decisive = false;  // With it, finding nothing does not mean that nothing is wrong.
+};
+
 struct Finding {
   Severity severity = Severity::kError;
   Confidence confidence = Confidence::kProven;
@@ -67,6 +75,7 @@ struct Finding {
   // One process's finding merges with others' of the same rule, place and key, and is then headed by all their ranks.
   std::optional<std::string> merge_key;
   Explains explains;
+  std::optional<Gap> evidence_lacking;  // With which the finding might have said more.
 
   // For an exception that a notebook showed: when, and the text of its cell.
   int64_t shown_ns = 0;
@@ -87,14 +96,6 @@ struct Finding {
 };
 
 using Findings = std::vector<Finding>;
-
-// Something that the evidence cannot show.
-struct Gap {
-  std::string kind;
-  std::vector<int> ranks;
-  std::string message;
-  bool is_decisive = false;  // With it, finding nothing does not mean that nothing is wrong.
-};
 
 enum class Ending { kRunning, kSucceeded, kFailed, kHung, kInterrupted, kUnknown };
 

@@ -40,12 +40,8 @@ struct Job {
     for (const World& world : worlds) count += world.size;
     return count;
   }
-  // The furthest that any process came.
-  std::optional<uint64_t> step() const {
-    std::optional<uint64_t> furthest;
-    for (const auto& process : processes) furthest = std::max(furthest, process->steps.at(kAtTheEnd));
-    return furthest;
-  }
+  // The step that all of its training ranks have reached; without any, that of its other loops.
+  std::optional<uint64_t> step() const;
   bool was_timed_out() const { return stop == Stop::kHangTimeout || stop == Stop::kStallTimeout; }
 };
 

@@ -39,9 +39,10 @@ std::string_view remedy(const Call& call, bool on_other_thread) {
     return in_python ? "run the code once before the capture, so that it sets itself up there"
                      : "allocate before the capture and free after it, or use cudaMallocAsync";
   if (call.kind == CallKind::kSynchronize || call.kind == CallKind::kCopy || call.kind == CallKind::kPoll)
-    return in_python ? "read no value on the host during a capture (.item(), .cpu(), print, a tensor in an `if`); work it "
-                       "out before, or keep it on the GPU"
-                     : "do not wait for the GPU during a capture; wait before it, or after the graph's launch";
+    return in_python
+               ? "read no value on the host during a capture (.item(), .cpu(), print, a tensor in an `if`); work it "
+                 "out before, or keep it on the GPU"
+               : "do not wait for the GPU during a capture; wait before it, or after the graph's launch";
   return "make this call before or after the capture";
 }
 
@@ -76,9 +77,10 @@ Findings check(const Analysis& analysis) {
       if (capture.refused == nullptr) capture.refused = incident.call;
       found.push_back(about(failing, describe_violation(analysis, process, capture), capture.refused->device));
     } else if (incident.means(Meaning::kAboutCapture)) {
-      found.push_back(about(failing, {.summary = "the framework refused this line during the capture of a CUDA graph",
-                                      .evidence = {describe(*incident.failure())},
-                                      .fix = "move it before the capture, and give the graph tensors that are on the GPU"}));
+      found.push_back(
+          about(failing, {.summary = "the framework refused this line during the capture of a CUDA graph",
+                          .evidence = {describe(*incident.failure())},
+                          .fix = "move it before the capture, and give the graph tensors that are on the GPU"}));
     }
   }
   return found;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "analyzers/blame/paths.hpp"
+#include "analyzers/knowledge/installed_code.hpp"
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/absentees.hpp"
 #include "analyzers/rules/shared/partings.hpp"
@@ -123,12 +124,15 @@ Path path_of(const Analysis& analysis, const Member& member, uint64_t sequence) 
 }
 
 // Where both have the same outer frames, and go different ways inside them.
-void add_parting_frames(const Member& one, const Path& path, const Member& other, const Path& other_path, Finding& finding) {
+void add_parting_frames(const Member& one, const Path& path, const Member& other, const Path& other_path,
+                        Finding& finding) {
   const size_t depth = path.shared_with(other_path);
-  if (depth == 0 || depth >= std::min(path.frames.size(), other_path.frames.size())) return;
-  finding.evidence.push_back(fmt::format("their paths part in {}: {} is at {}, and {} at {}", path.frames[depth].function,
-                                         names_of(Members{&one}), short_location(*one.process, path.frames[depth]),
-                                         names_of(Members{&other}),
+  if (depth == 0 || depth >= std::min(path.frames.size(), other_path.frames.size()) ||
+      is_framework(path.frames[depth].file))
+    return;
+  finding.evidence.push_back(fmt::format("their paths part in {}: {} is at {}, and {} at {}",
+                                         path.frames[depth].function, names_of(Members{&one}),
+                                         short_location(*one.process, path.frames[depth]), names_of(Members{&other}),
                                          short_location(*other.process, other_path.frames[depth])));
 }
 
@@ -140,7 +144,8 @@ void describe_sides(const Analysis& analysis, const std::vector<Members>& sides,
   const auto verb = [](const Members& side) { return side.size() == 1 ? "calls" : "call"; };
   const Path odd_path = path_of(analysis, odd_member, sequence), usual_path = path_of(analysis, usual_member, sequence);
   std::string odd_call = describe(*odd_member.process, odd), usual_call = describe(*usual_member.process, usual);
-  const bool is_same_call = odd_path == usual_path && module_name(*odd_member.process, odd) == module_name(*usual_member.process, usual);
+  const bool is_same_call =
+      odd_path == usual_path && module_name(*odd_member.process, odd) == module_name(*usual_member.process, usual);
   if (odd_call == usual_call && odd.signature() != usual.signature()) {
     odd_call += ", " + describe(odd) + ',';
     usual_call = describe(usual);
@@ -187,8 +192,9 @@ void describe_sides(const Analysis& analysis, const std::vector<Members>& sides,
     finding.table.back().insert(finding.table.back().end(), {describe(operation), place});
     origins.push_back(origin);
   }
-  const bool origins_are_news = !std::equal(origins.begin() + 1, origins.end(), finding.table.begin() + 1,
-                                            [](const std::string& origin, const auto& row) { return origin == row.back(); });
+  const bool origins_are_news =
+      !std::equal(origins.begin() + 1, origins.end(), finding.table.begin() + 1,
+                  [](const std::string& origin, const auto& row) { return origin == row.back(); });
   for (size_t row = 0; origins_are_news && row < origins.size(); ++row) finding.table[row].push_back(origins[row]);
   if (sides.size() > 6)
     finding.evidence.push_back(fmt::format("there are {} different calls; the table shows six", sides.size()));
@@ -219,8 +225,9 @@ Mismatch mismatch_at(const Analysis& analysis, std::vector<Members> sides, uint6
                                   communicator_name(analysis.locator, *sides[0].front()->communicator),
                                   sequence > 1 && earlier_ones_agree ? "; all earlier ones agree" : "")};
   if (sequence != noticed) {
-    finding.evidence.push_back(fmt::format(
-        "the sizes agreed, so NCCL paired these and went on; from here on, it combined values that do not belong together"));
+    finding.evidence.push_back(
+        fmt::format("the sizes agreed, so NCCL paired these and went on; from here on, it combined values that do not "
+                    "belong together"));
   }
   blame(analysis, sides, sequence, finding);
   describe_sides(analysis, sides, sequence, finding);
@@ -245,7 +252,8 @@ std::optional<Mismatch> check_arguments(const Analysis& analysis, const Communic
                              names_of(sides[0]), divergence->agreed + 1, sequence),
       .evidence = {fmt::format("on {}; the calls have been overwritten, but their digests differ",
                                communicator_name(analysis.locator, communicator))},
-      .fix = "run again with a larger GPUTRACE_BUFFER, or stop sooner, to see the call; then make all ranks agree on it",
+      .fix =
+          "run again with a larger GPUTRACE_BUFFER, or stop sooner, to see the call; then make all ranks agree on it",
       .data = {{"sequence", sequence}},
       .place = {sides[1].front()->process, sides[1].front()->site}};
   blame(analysis, sides, 0, finding);
@@ -256,8 +264,10 @@ std::optional<Mismatch> check_arguments(const Analysis& analysis, const Communic
 std::optional<Mismatch> check_paths(const Analysis& analysis, const Communicator& communicator) {
   const auto [behind, ahead] = std::ranges::minmax(communicator.members, {}, &Member::collective_count);
   const uint64_t last = behind->collective_count;
-  const bool has_finished = behind->process->succeeded() || (behind->closed_ns != 0 && behind->state != MemberState::kAborted);
-  if (last == ahead->collective_count || !has_finished || behind->process->own_failure() != nullptr) return std::nullopt;
+  const bool has_finished =
+      behind->process->succeeded() || (behind->closed_ns != 0 && behind->state != MemberState::kAborted);
+  if (last == ahead->collective_count || !has_finished || behind->process->own_failure() != nullptr)
+    return std::nullopt;
   if (first_shifted_pair(analysis.locator, *behind, *ahead, last) == last) return std::nullopt;
   std::vector<Members> sides = sides_by(communicator.members, [&](const Member& member) {
     return member.collective(last) != nullptr ? std::optional(member.collective_count == last) : std::nullopt;
@@ -296,7 +306,8 @@ std::optional<Mismatch> check_totals(const Analysis& analysis, const Communicato
   }
   blame(analysis, sides, 0, finding);
   const bool first_is_ahead = sides[0].front()->collective_count > sides[1].front()->collective_count;
-  explain_early_end(analysis, processes_of(sides[first_is_ahead ? 1 : 0]), processes_of(sides[first_is_ahead ? 0 : 1]), finding);
+  explain_early_end(analysis, processes_of(sides[first_is_ahead ? 1 : 0]), processes_of(sides[first_is_ahead ? 0 : 1]),
+                    finding);
   return Mismatch{std::move(finding), time_ns};
 }
 
@@ -335,7 +346,8 @@ extern const Rule kCollectiveMismatch{
     .name = "collective-mismatch",
     .meaning =
         "Ranks disagree on a collective: its operation, count, type, operator, root, or place in the order. NCCL does "
-        "not check this, so the job hangs or computes nonsense. The finding gives the first place where the ranks' paths "
+        "not check this, so the job hangs or computes nonsense. The finding gives the first place where the ranks' "
+        "paths "
         "part, even if the sizes still agreed there, and the reason if the stacks, the source or an exception show it. "
         "Operations that only move data need equal bytes, not equal types, and calls from different lines may pair up.",
     .example = R"(if rank == 0:

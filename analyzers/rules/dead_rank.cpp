@@ -133,8 +133,10 @@ std::optional<Finding> held_up_failure(const Analysis& analysis) {
   Processes failing;
   const Exception* first = nullptr;
   for (const auto& process : analysis.job.processes) {
-    const Exception* exception = has_peers(analysis.job, *process) ? held_up_exception(analysis.locator, *process) : nullptr;
-    const bool follows_its_end = exception != nullptr && process->gave_up_ns && *process->gave_up_ns < exception->time_ns;
+    const Exception* exception =
+        has_peers(analysis.job, *process) ? held_up_exception(analysis.locator, *process) : nullptr;
+    const bool follows_its_end =
+        exception != nullptr && process->gave_up_ns && *process->gave_up_ns < exception->time_ns;
     if (exception == nullptr || follows_its_end || (first != nullptr && exception->type != first->type)) continue;
     if (first == nullptr) first = exception;
     failing.push_back(process.get());
@@ -142,14 +144,16 @@ std::optional<Finding> held_up_failure(const Analysis& analysis) {
   if (first == nullptr) return std::nullopt;
   const Process& process = *failing.front();
   const Sighting::Thread* seen = process.sighting ? process.sighting->main_thread() : nullptr;
-  Finding finding{.summary = fmt::format("{} raised {}, and {} held up at {} before the error can be shown",
-                                         names_of(failing), describe(*first), failing.size() == 1 ? "is" : "are",
-                                         analysis.where(process, seen != nullptr ? seen->site : process.last_call()->site)),
-                  .fix = "fix that error; and on the way out of a failure, do not wait for other ranks or for work that "
-                         "needs them",
-                  .data = {{"signal", process.signal}, {"exit_code", process.exit_code}},
-                  .place = {&process, first->site},
-                  .explains = {.standstills = failing}};
+  Finding finding{
+      .summary = fmt::format("{} raised {}, and {} held up at {} before the error can be shown", names_of(failing),
+                             describe(*first), failing.size() == 1 ? "is" : "are",
+                             analysis.where(process, seen != nullptr ? seen->site : process.last_call()->site)),
+      .fix =
+          "fix that error; and on the way out of a failure, do not wait for other ranks or for work that "
+          "needs them",
+      .data = {{"signal", process.signal}, {"exit_code", process.exit_code}},
+      .place = {&process, first->site},
+      .explains = {.standstills = failing}};
   for (const Process* one : failing) finding.culprits.push_back(as_culprit(*one));
   return finding;
 }

@@ -15,9 +15,9 @@ Processes processes_of(const Cycle::Side& side) {
 std::string name_for(const Analysis& analysis, const Gathering& gathering, const Process& process) {
   const auto own = std::ranges::find(gathering.parties, &process, &Gathering::Party::process);
   const Gathering::Party& party = own != gathering.parties.end() ? *own : gathering.parties.front();
-  std::string call =
-      fmt::format("{} at {}", party.operation != nullptr ? describe(*party.process, *party.operation) : subject_of(gathering),
-                  analysis.where(*party.process, party.site));
+  std::string call = fmt::format(
+      "{} at {}", party.operation != nullptr ? describe(*party.process, *party.operation) : subject_of(gathering),
+      analysis.where(*party.process, party.site));
   if (gathering.communicator == nullptr) return call;
   return fmt::format("{} (on {})", call, communicator_name(analysis.locator, *gathering.communicator));
 }

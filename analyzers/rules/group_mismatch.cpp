@@ -23,7 +23,8 @@ struct Conflict {
 };
 
 std::string members_of(const Group& group) {
-  return fmt::format("ranks {}{}", ranges(group.first_ranks), std::ssize(group.first_ranks) < group.size ? ", ..." : "");
+  return fmt::format("ranks {}{}", ranges(group.first_ranks),
+                     std::ssize(group.first_ranks) < group.size ? ", ..." : "");
 }
 
 bool share_a_rank(const Group& one, const Group& other) {
@@ -68,7 +69,8 @@ Place place_of(const Process& process, const Group& group) {
 // The first group that some of those ranks made and the others, who are no members, have not counted.
 const Group* uncounted_group(const Claim& ahead, const Claim& behind) {
   const std::vector<Group>& groups = ahead.processes.front()->groups;
-  const auto found = std::find_if(groups.data(), ahead.group, [&](const Group& group) { return group.key == behind.group->key; });
+  const auto found =
+      std::find_if(groups.data(), ahead.group, [&](const Group& group) { return group.key == behind.group->key; });
   return found != ahead.group ? found : nullptr;
 }
 
@@ -76,7 +78,8 @@ Finding describe_conflict(const Analysis& analysis, Conflict conflict) {
   auto& [one, other] = conflict;
   if (other.group->size < one.group->size || uncounted_group(other, one) != nullptr) std::swap(one, other);
   const Group* extra = one.group->key == other.group->key ? one.group : uncounted_group(one, other);
-  Finding finding{.fix = std::string(kFix), .place = place_of(*one.processes.front(), extra != nullptr ? *extra : *one.group)};
+  Finding finding{.fix = std::string(kFix),
+                  .place = place_of(*one.processes.front(), extra != nullptr ? *extra : *one.group)};
   finding.summary =
       extra != nullptr
           ? fmt::format("{} called new_group for {} where {} called it for {}", names_of(one.processes),
@@ -90,7 +93,8 @@ Finding describe_conflict(const Analysis& analysis, Conflict conflict) {
     const Place place = place_of(*claim.processes.front(), *claim.group);
     const std::string where = analysis.where(*place.process, place.site);
     finding.table.push_back({ranges(ranks_of(claim.processes)), members_of(*claim.group), claim.group->key, where});
-    listed.push_back({{"ranks", ranks_of(claim.processes)}, {"members", claim.group->first_ranks}, {"location", where}});
+    listed.push_back(
+        {{"ranks", ranks_of(claim.processes)}, {"members", claim.group->first_ranks}, {"location", where}});
   }
   finding.data.emplace_back("sides", listed);
   return finding;
@@ -99,7 +103,8 @@ Finding describe_conflict(const Analysis& analysis, Conflict conflict) {
 bool is_in_trouble(const Analysis& analysis) {
   return !analysis.waits.serious_waits().empty() ||
          std::ranges::any_of(analysis.job.processes, [](const auto& process) {
-           return process->gave_up_ns || (process->own_failure() != nullptr && process->own_failure()->means(Meaning::kBetweenRanks));
+           return process->gave_up_ns ||
+                  (process->own_failure() != nullptr && process->own_failure()->means(Meaning::kBetweenRanks));
          });
 }
 
@@ -110,13 +115,13 @@ std::optional<Finding> check_keys(const Analysis& analysis, const World& world) 
   if (!is_in_trouble(analysis)) {
     // Groups that were split off have then got other members than they were meant to, and work on without complaint.
     const auto has_wrong_size = [](const Claim& claim) {
-      const Place place = place_of(*claim.processes.front(), *claim.group);
-      return std::ranges::any_of(place.process->members, [&](const Member& member) {
-        return member.site.python == place.site.python && member.size > 0 && group_of(*member.communicator) == nullptr &&
-               std::ranges::count(place.process->groups, member.size, &Group::size) == 0;
+      const Process& process = *claim.processes.front();
+      return std::ranges::any_of(process.members, [&](const Member& member) {
+        return member.origin == Origin::kSplit && member.size > 0 &&
+               std::ranges::count(process.groups, member.size, &Group::size) == 0;
       });
     };
-    return has_wrong_size(conflict->one) || has_wrong_size(conflict->other) ? std::optional(finding) : std::nullopt;
+    if (!has_wrong_size(conflict->one) && !has_wrong_size(conflict->other)) return std::nullopt;
   }
   for (const auto& [rank, process] : world.by_rank) {
     finding.explains.standstills.push_back(process);
@@ -126,23 +131,32 @@ std::optional<Finding> check_keys(const Analysis& analysis, const World& world) 
   return finding;
 }
 
+bool waits_in_cycle(const Analysis& analysis, const Process& process) {
+  return std::ranges::any_of(analysis.waits.cycles(), [&](const Cycle& cycle) {
+    return std::ranges::any_of(cycle.sides, [&](const Cycle::Side& side) {
+      return std::ranges::count(side.parties, &process, &Gathering::Party::process) != 0;
+    });
+  });
+}
+
 // Some ranks wait in new_group, under a condition, for others that have gone past it.
 std::optional<Finding> check_creation(const Analysis& analysis, const Gathering& gathering) {
   const Gathering::Party& party = leading_party(gathering);
   const Path path(analysis.locator, *party.process, party.site);
   if (!passes(path.frames, Landmark::kGroupCreation) || gathering.absent.empty() || !gathering.absent_are_certain ||
-      longest_wait(gathering.waiters) < kLongWait)
+      gathering.waiters.empty())
     return std::nullopt;
   const auto has_gone_past = [&](const Process* absent) {
     const Call* last = absent->last_call();
-    if (last == nullptr || (!absent->succeeded() && analysis.waits.any_wait_ns(*absent) < kLongWait)) return false;
+    if (last == nullptr || (!absent->succeeded() && !waits_in_cycle(analysis, *absent))) return false;
     const Path theirs(analysis.locator, *absent, last->site);
     const size_t depth = path.shared_with(theirs);
     const bool is_further = depth < std::min(path.frames.size(), theirs.frames.size()) &&
                             theirs.frames[depth].line > path.frames[depth].line;
     return (absent->succeeded() || is_further) && std::ranges::any_of(path.blocks(), [&](const Path::Block& block) {
-             const bool is_branch = block.lines.kind == SourceBlock::Kind::kBranchOnRank ||
-                                    (block.lines.kind == SourceBlock::Kind::kBranch && !is_installed(path.frames[block.depth].file));
+             const bool is_branch =
+                 block.lines.kind == SourceBlock::Kind::kBranchOnRank ||
+                 (block.lines.kind == SourceBlock::Kind::kBranch && !is_installed(path.frames[block.depth].file));
              return is_branch && !theirs.is_within(path, block);
            });
   };
@@ -156,6 +170,9 @@ std::optional<Finding> check_creation(const Analysis& analysis, const Gathering&
                   .explains = {.standstills = gathering.absent}};
   std::ranges::copy(waiting, std::back_inserter(finding.explains.standstills));
   finding.evidence = {describe(analysis.locator, gathering)};
+  if (party.member != nullptr && party.member->created_ns != 0)
+    finding.evidence.emplace_back(
+        "the group is split off its parent, which takes every rank, even with use_local_synchronization=True");
   return finding;
 }
 
@@ -165,7 +182,8 @@ Findings check(const Analysis& analysis) {
     if (auto finding = check_keys(analysis, world)) found.push_back(std::move(*finding));
   }
   for (const Gathering* gathering : analysis.waits.missed_gatherings()) {
-    if (auto finding = found.empty() ? check_creation(analysis, *gathering) : std::nullopt) found.push_back(std::move(*finding));
+    if (auto finding = found.empty() ? check_creation(analysis, *gathering) : std::nullopt)
+      found.push_back(std::move(*finding));
   }
   return found;
 }

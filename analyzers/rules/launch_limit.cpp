@@ -42,8 +42,9 @@ std::optional<Breach> breach_of(const Call& call) {
   const bool is_beyond_share = call.kind == CallKind::kLaunch && launch->most_dynamic_shared_bytes > 0 &&
                                std::cmp_greater(launch->dynamic_shared_bytes, launch->most_dynamic_shared_bytes);
   if (!is_beyond_share) return std::nullopt;
-  return Breach{{"bytes of dynamic shared memory", launch->dynamic_shared_bytes, launch->most_dynamic_shared_bytes},
-                "raise the kernel's share first, with cudaFuncSetAttribute and cudaFuncAttributeMaxDynamicSharedMemorySize"};
+  return Breach{
+      {"bytes of dynamic shared memory", launch->dynamic_shared_bytes, launch->most_dynamic_shared_bytes},
+      "raise the kernel's share first, with cudaFuncSetAttribute and cudaFuncAttributeMaxDynamicSharedMemorySize"};
 }
 
 Finding describe_excess(std::string_view kernel, const Excess& excess) {
@@ -62,7 +63,7 @@ Finding describe_refusal(const Analysis& analysis, const Failing& failing, const
   Finding finding = describe_excess(kernel_name(process, call.as<Call::Launch>().kernel), breach.excess);
   finding.evidence = {outcome_of(process, call)};
   if (call.kind == CallKind::kLaunch) {
-    const auto &[grid, block] = std::tie(launch.grid, launch.block);
+    const auto& [grid, block] = std::tie(launch.grid, launch.block);
     finding.evidence.push_back(fmt::format("the grid is {} x {} x {}, and each block {} x {} x {}", grid[0], grid[1],
                                            grid[2], block[0], block[1], block[2]));
   }
@@ -107,7 +108,8 @@ Findings check(const Analysis& analysis) {
 extern const Rule kLaunchLimit{
     .name = "launch-limit",
     .meaning =
-        "A launch asks for a grid, a block, shared memory or registers beyond what the GPU or the kernel allows, so the "
+        "A launch asks for a grid, a block, shared memory or registers beyond what the GPU or the kernel allows, so "
+        "the "
         "kernel does not run. It is also reported if the program never checks the launch, or only prints the error of "
         "a kernel that never runs. A launch that is tried, refused and replaced is not.",
     .example = "kernel<<<dim3(1, 1, batch), 32>>>() with a batch of 70,000; grid.z may be at most 65,535.",

@@ -90,21 +90,25 @@ void add_places(const Analysis& analysis, const Process& process, Finding& findi
     if (const Caught caught = caught_between(process, since_ns, process.signalled_ns.value_or(INT64_MAX)))
       finding.evidence.push_back(describe(analysis, process, caught));
     if (const Call* next = present_place(process) == nullptr ? usual_next_call(analysis, process, *last) : nullptr) {
-      finding.evidence.push_back(fmt::format("in earlier steps its next call was at {}, so it is probably between the two",
-                                             analysis.where(process, next->site)));
+      finding.evidence.push_back(
+          fmt::format("in earlier steps its next call was at {}, so it is probably between the two",
+                      analysis.where(process, next->site)));
     }
   }
   const Sighting::Thread* thread = present_place(process);
   if (thread != nullptr && analysis.locator.location(process, thread->site)) {
     const std::string place = analysis.where(process, thread->site);
     finding.place = {&process, thread->site};
-    finding.evidence.push_back(
-        fmt::format("{} {} at {}{}{}", name_of(process), process.ended() ? "was then" : "is now", place,
-                    thread->occupation != Occupation::kUnknown ? ", " : "", words_for(thread->occupation)));
-    const Frame innermost = analysis.locator.stack(process, thread->site, false).front();
-    if (short_location(process, innermost) != place)
-      finding.evidence.back() += fmt::format(", in {} at {}", innermost.function, short_location(process, innermost));
-    if (thread->occupation != Occupation::kUnknown) finding.data.emplace_back("busy", thread->occupation == Occupation::kBusy);
+    finding.evidence.push_back(fmt::format("{} {} at {}{}{}", name_of(process), process.ended() ? "was then" : "is now",
+                                           place, thread->occupation != Occupation::kUnknown ? ", " : "",
+                                           words_for(thread->occupation)));
+    const std::vector<Frame> frames = analysis.locator.stack(process, thread->site, false);
+    const auto own =
+        std::ranges::find_if(frames, [&](const Frame& frame) { return short_location(process, frame) == place; });
+    if (own != frames.begin() && own != frames.end())
+      finding.evidence.back() += fmt::format(", in {} at {}", own[-1].function, short_location(process, own[-1]));
+    if (thread->occupation != Occupation::kUnknown)
+      finding.data.emplace_back("busy", thread->occupation == Occupation::kBusy);
     if (last_seen_at.empty()) last_seen_at = place;
   }
   if (!last_seen_at.empty()) finding.data.emplace_back("last_seen_at", last_seen_at);

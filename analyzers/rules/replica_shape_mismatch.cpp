@@ -176,8 +176,9 @@ void check_empty_replica(const Analysis& analysis, const Failing& failing, Findi
   Finding finding{.summary = fmt::format("a batch of {} is split over {} replicas, so at least one gets no input",
                                          counted(split.rows, "row"), split.replicas),
                   .evidence = {describe(*incident.exception)},
-                  .fix = "leave out the short last batch (drop_last=True), or pass forward's other arguments by position, "
-                         "so that DataParallel makes only as many replicas as it has slices",
+                  .fix =
+                      "leave out the short last batch (drop_last=True), or pass forward's other arguments by position, "
+                      "so that DataParallel makes only as many replicas as it has slices",
                   .data = {{"replicas", split.replicas}, {"batch_rows", split.rows}, {"tensors", std::vector<Facts>()}},
                   .place = {&process, incident.wrapper->site}};
   add_traceback(analysis, failing, finding);
@@ -205,7 +206,8 @@ extern const Rule kReplicaShapeMismatch{
     .name = "replica-shape-mismatch",
     .meaning =
         "DataParallel gives each replica a slice of the batch, and the model fails on shapes that this split caused: "
-        "something is sized for the whole batch, or by each slice's own longest row, or a replica gets no rows. A mistake that would fail on one "
+        "something is sized for the whole batch, or by each slice's own longest row, or a replica gets no rows. A "
+        "mistake that would fail on one "
         "GPU too is not reported under this rule.",
     .example = "A recurrent state is built for batch size 128, and each of two replicas gets 64 rows.",
     .fix = "Take sizes from the inputs inside forward, and pass in lengths that must be common.",

@@ -55,12 +55,13 @@ void add_traceback(const Analysis& analysis, const Failing& failing, Finding& fi
   // Errors of CUDA and NCCL end in general advice.
   if (incident.call == nullptr) tell("the message ends: ", end_of(incident.message()));
 
-  const Place caller = incident.wrapper != nullptr ? Place{&process, incident.wrapper->site}
+  const Place caller = incident.wrapper != nullptr      ? Place{&process, incident.wrapper->site}
                        : incident.relayed_as != nullptr ? Place{incident.relayed_by, incident.relayed_as->site}
                                                         : Place{};
   if (caller.process == nullptr) return;
   const Exception& outer = incident.wrapper != nullptr ? *incident.wrapper : *incident.relayed_as;
-  tell(fmt::format("it came to light at {}, as: ", analysis.where(*caller.process, caller.site)), first_line(outer.message));
+  tell(fmt::format("it came to light at {}, as: ", analysis.where(*caller.process, caller.site)),
+       first_line(outer.message));
   const std::optional<Frame> own = analysis.locator.location(*finding.place.process, finding.place.site);
   const std::optional<Frame> callers = analysis.locator.location(*caller.process, caller.site);
   if ((!own || is_installed(own->file)) && callers && !is_installed(callers->file)) finding.place = caller;

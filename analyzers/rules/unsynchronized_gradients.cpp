@@ -18,12 +18,14 @@ Finding unused_parameters(const Analysis& analysis, const Failing& failing) {
   const auto& [process, incident] = failing;
   std::vector<std::string> names;
   std::ranges::transform(process.unreduced_parameters, std::back_inserter(names), plain_module_name);
-  Finding finding{.evidence = {"DistributedDataParallel reduces gradients in buckets, and a bucket that lacks one is never "
-                               "reduced; it notices that only in the next forward pass"},
-                  .fix = "pass find_unused_parameters=True to DistributedDataParallel, or use every parameter in each "
-                         "step's loss; freeze those that are never used",
-                  .data = {{"parameters", names}},
-                  .place = {&process, incident.site()}};
+  Finding finding{
+      .evidence = {"DistributedDataParallel reduces gradients in buckets, and a bucket that lacks one is never "
+                   "reduced; it notices that only in the next forward pass"},
+      .fix =
+          "pass find_unused_parameters=True to DistributedDataParallel, or use every parameter in each "
+          "step's loss; freeze those that are never used",
+      .data = {{"parameters", names}},
+      .place = {&process, incident.site()}};
   if (const auto next = process.steps.at(incident.time_ns); next > 0U) finding.step = *next - 1;
   finding.summary = fmt::format("{} got no gradient{}, so the gradients were not reduced",
                                 names.empty() ? "some parameters" : join(names, ", ", 6), at_step(finding.step));
@@ -43,11 +45,13 @@ std::optional<uint64_t> last_exchange(const Process& process) {
   if (model_bytes == 0) return std::nullopt;
   uint64_t last = 0;
   for (const auto& [total, purpose] : totals) {
-    const bool may_hold_weights = reduces(total->kind) ? total->largest_count > kMostMetrics
-                                                       : total->largest_count * type_size(total->type) * 16 > model_bytes &&
-                                                             total->largest_count > kMostMetrics;
+    const bool may_hold_weights =
+        reduces(total->kind)
+            ? total->largest_count > kMostMetrics
+            : total->largest_count * type_size(total->type) * 16 > model_bytes && total->largest_count > kMostMetrics;
     const bool is_users_or_sharding = purpose == PurposeKind::kUnknown || purpose == PurposeKind::kShardedModule;
-    if (purpose == PurposeKind::kGradients || purpose == PurposeKind::kReplicaStart || (is_users_or_sharding && may_hold_weights))
+    if (purpose == PurposeKind::kGradients || purpose == PurposeKind::kReplicaStart ||
+        (is_users_or_sharding && may_hold_weights))
       last = std::max(last, total->last_step);
   }
   return last;
@@ -64,7 +68,8 @@ std::optional<std::pair<Site, bool>> last_forward_pass(const Process& process) {
     const std::vector<Frame> frames = process.stacks.python(call->site.python);
     const auto outermost = std::find_if(frames.rbegin(), frames.rend(),
                                         [](const Frame& frame) { return is_landmark(frame, Landmark::kModuleCall); });
-    if (passes(frames, Landmark::kReplicaForward)) return std::pair(Site{0, outermost != frames.rend() ? outermost->id : 0}, true);
+    if (passes(frames, Landmark::kReplicaForward))
+      return std::pair(Site{0, outermost != frames.rend() ? outermost->id : 0}, true);
     if (outermost != frames.rend()) found = {{0, outermost->id}, false};
   }
   return found;
@@ -86,9 +91,10 @@ std::optional<Finding> never_reduced(const Process& process) {
   return Finding{
       .severity = process.succeeded() ? Severity::kError : Severity::kWarning,
       .confidence = proven_if(process.succeeded() && is_bypassed),
-      .summary = fmt::format("the optimizer took {} steps{} without any reduction of the gradients, so each rank trained "
-                             "a model of its own",
-                             with_commas(steps - *since), *since != 0 ? " after step " + with_commas(*since) : ""),
+      .summary =
+          fmt::format("the optimizer took {} steps{} without any reduction of the gradients, so each rank trained "
+                      "a model of its own",
+                      with_commas(steps - *since), *since != 0 ? " after step " + with_commas(*since) : ""),
       .evidence = {is_bypassed ? "the model is wrapped in DistributedDataParallel, but this line calls what is inside"
                                : "the model is wrapped in DistributedDataParallel, which reduces only after a forward "
                                  "pass through the wrapper and outside no_sync()"},
@@ -96,10 +102,8 @@ std::optional<Finding> never_reduced(const Process& process) {
                  ? "run the last forward and backward pass before each optimizer.step() outside no_sync()"
                  : "call the wrapper itself, model(x), and not model.module or another method of the inner model",
       .data = {{"parameters", std::vector<std::string>()}, {"steps", steps - *since}},
-      .culprits = {{&process}},
       .place = {&process, forward ? forward->first : process.steps.site},
-      .step = *since,
-      .merge_key = ""};
+      .step = *since};
 }
 
 Findings check(const Analysis& analysis) {
@@ -109,11 +113,11 @@ Findings check(const Analysis& analysis) {
   }
   // Had one rank reduced, all would have.
   for (const World& world : analysis.job.worlds) {
-    for (const auto& [rank, process] : world.by_rank) {
-      std::optional<Finding> finding = never_reduced(*process);
-      if (!finding) break;
-      found.push_back(std::move(*finding));
-    }
+    std::optional<Finding> finding =
+        world.by_rank.empty() ? std::nullopt : never_reduced(*world.by_rank.begin()->second);
+    if (!finding) continue;
+    for (const auto& [rank, process] : world.by_rank) finding->culprits.push_back({process});
+    found.push_back(std::move(*finding));
   }
   return found;
 }
@@ -124,7 +128,8 @@ extern const Rule kUnsynchronizedGradients{
     .name = "unsynchronized-gradients",
     .meaning =
         "A model is wrapped in DistributedDataParallel, but its gradients were not reduced. Either some parameters got "
-        "no gradient in a step, which DDP reports a step later by their indices; or the optimizer went on stepping with "
+        "no gradient in a step, which DDP reports a step later by their indices; or the optimizer went on stepping "
+        "with "
         "no exchange of gradients or weights at all, and the job ends well with a worse model. Since Local SGD "
         "exchanges weights only now and then, an unfinished job gets a warning, and only after 2,000 such steps.",
     .example = "The loop calls model.module(batch) instead of model(batch).",

@@ -32,7 +32,8 @@ std::optional<Pair> find_pair(Values tensors, bool with_scalars, bool with_host_
   return on_gpu(*odd) && is_weight(*odd) ? Pair{*usual, *odd} : Pair{*odd, *usual};
 }
 
-// Names on the user's own line say most; then the operation's own operands. Other tensors of the frame have no part in it.
+// Names on the user's own line say most; then the operation's own operands. Other tensors of the frame have no part in
+// it.
 std::optional<Pair> find_operands(const Process& process, const Exception& exception, const UserLine& line) {
   const bool host_arrays = exception.means(Meaning::kHostArray);
   const std::vector<Frame> frames = process.stacks.python(exception.site.python);
@@ -54,19 +55,22 @@ std::optional<Pair> find_operands(const Process& process, const Exception& excep
 
 // As Python code. Each rank has a GPU of its own, so advice that names one would be wrong for the others.
 std::string target_in_code(const Process& process, const Pair& pair, const UserLine& line, std::string_view device) {
-  if (!process.rank || process.declared.world_size < 2 || !device.starts_with("cuda")) return fmt::format("\"{}\"", device);
+  if (!process.rank || process.declared.world_size < 2 || !device.starts_with("cuda"))
+    return fmt::format("\"{}\"", device);
   const bool is_on_line = std::ranges::count(line.on_line, pair.usual) != 0;
   return is_on_line ? pair.usual->name + ".device" : "torch.cuda.current_device()";
 }
 
-std::optional<Finding> cpu_tensor_in_collective(const Analysis& analysis, const Failing& failing, const Exception& exception) {
+std::optional<Finding> cpu_tensor_in_collective(const Analysis& analysis, const Failing& failing,
+                                                const Exception& exception) {
   if (!exception.means(Meaning::kCpuTensorInCollective)) return std::nullopt;
   const UserLine line = user_line(analysis, failing.process, exception);
   const auto tensor = std::ranges::find(line.on_line, "cpu", device_of);
-  Finding finding{.summary = "a tensor on the CPU is given to NCCL, which takes only those on a GPU",
-                  .evidence = {describe(exception)},
-                  .fix = "move it to the rank's own GPU first, with .cuda(); or use a Gloo group for tensors on the CPU",
-                  .data = {{"operand_device", "cpu"}, {"device", "cuda"}}};
+  Finding finding{
+      .summary = "a tensor on the CPU is given to NCCL, which takes only those on a GPU",
+      .evidence = {describe(exception)},
+      .fix = "move it to the rank's own GPU first, with .cuda(); or use a Gloo group for tensors on the CPU",
+      .data = {{"operand_device", "cpu"}, {"device", "cuda"}}};
   if (tensor == line.on_line.end()) return about(failing, finding);
   const std::string& name = (*tensor)->name;
   finding.summary = fmt::format("`{}` is on cpu, but NCCL takes only tensors on a GPU", name);
@@ -83,8 +87,7 @@ std::string remedy(const Exception& exception, const Pair& pair, std::string_vie
            "parameters are";
   }
   if (accumulates)
-    return fmt::format("add out of place ({0} = {0} + ...), or create `{0}` on the GPU with device={1}", name,
-                       target);
+    return fmt::format("add out of place ({0} = {0} + ...), or create `{0}` on the GPU with device={1}", name, target);
   if (pair.usual == nullptr && exception.means(Meaning::kToHostArray))
     return fmt::format("copy it to the CPU first: {}.cpu().numpy()", name);
   if (pair.usual == nullptr)
@@ -93,12 +96,10 @@ std::string remedy(const Exception& exception, const Pair& pair, std::string_vie
   if (device_of(pair.odd) == "host") return fmt::format("convert `{}` to a GPU array first", name);
   if (is_weight(pair.odd))
     return fmt::format(
-        "move the model with .to({}); layers in a plain list are left behind, so keep them in a ModuleList",
-        target);
+        "move the model with .to({}); layers in a plain list are left behind, so keep them in a ModuleList", target);
   if (name.starts_with("self."))
     return fmt::format("register `{}` with register_buffer, so that it moves with the model", name);
-  return fmt::format("move {} first: {} = {}.to({})", is_weight(pair.usual) ? "the batch" : "it", name, name,
-                     target);
+  return fmt::format("move {} first: {} = {}.to({})", is_weight(pair.usual) ? "the batch" : "it", name, name, target);
 }
 
 }  // namespace
@@ -108,7 +109,8 @@ void check_framework_operands(const Analysis& analysis, const Failing& failing, 
   std::vector<const Exception*> exceptions = incident.causes;
   if (incident.exception != nullptr) exceptions.insert(exceptions.begin(), incident.exception);
   for (const Exception* exception : exceptions) {
-    if (auto finding = cpu_tensor_in_collective(analysis, failing, *exception)) return found.push_back(std::move(*finding));
+    if (auto finding = cpu_tensor_in_collective(analysis, failing, *exception))
+      return found.push_back(std::move(*finding));
     // Programs hold tensors on several devices all the time; it only matters if that is what was refused.
     if (!exception->means(Meaning::kAboutPlacement)) continue;
     const UserLine line = user_line(analysis, process, *exception);

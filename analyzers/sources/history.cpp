@@ -20,7 +20,8 @@ Steps training_steps(const Trace& trace) {
     if (passes.count == 0 || steps.basis == Steps::Basis::kOptimizer) continue;
     steps = {passes.kind == wire::PassKind::kOptimizer ? Steps::Basis::kOptimizer : Steps::Basis::kBackward,
              passes.count, site_of(passes.site)};
-    for (uint64_t pass = passes.count - std::min<uint64_t>(passes.count, wire::kTimedPasses); pass < passes.count; ++pass)
+    for (uint64_t pass = passes.count - std::min<uint64_t>(passes.count, wire::kTimedPasses); pass < passes.count;
+         ++pass)
       steps.latest_ns.push_back(trace.time_ns(passes.began[pass % wire::kTimedPasses]));
     std::ranges::sort(steps.latest_ns);
   }
@@ -30,9 +31,8 @@ Steps training_steps(const Trace& trace) {
 // Of the loops that hold most of the work, the outermost. Those inside it run over layers, blocks or chunks.
 std::optional<wire::Loop> main_loop(const Trace& trace, int64_t after_ns) {
   std::vector<Defined<wire::Loop>> loops = trace.all<wire::Loop>();
-  std::erase_if(loops, [&](const wire::Loop& loop) {
-    return loop.returns < 2 || trace.time_ns(loop.last_ticks) < after_ns;
-  });
+  std::erase_if(loops,
+                [&](const wire::Loop& loop) { return loop.returns < 2 || trace.time_ns(loop.last_ticks) < after_ns; });
   // It was at work for one pass before its first return, and for one after its last.
   const auto work_in = [](const wire::Loop& loop) {
     const auto returns = static_cast<double>(loop.returns);
@@ -42,14 +42,13 @@ std::optional<wire::Loop> main_loop(const Trace& trace, int64_t after_ns) {
   for (const wire::Loop& loop : loops) most = std::max(most, work_in(loop));
   std::erase_if(loops, [&](const wire::Loop& loop) { return work_in(loop) < most * 0.6; });
   if (loops.empty()) return std::nullopt;
-  return std::ranges::min(loops, {},
-                          [](const wire::Loop& loop) { return std::pair(wire::order_of(loop.head), loop.is_one_call); });
+  return std::ranges::min(
+      loops, {}, [](const wire::Loop& loop) { return std::pair(wire::order_of(loop.head), loop.is_one_call); });
 }
 
 // As the shim counted them, for as long as both rings reach back.
 std::vector<int64_t> times_of_returns(const Trace& trace, const wire::Loop& loop) {
-  const uint64_t since =
-      std::max(trace.complete_since, trace.header.rings[wire::kCollectiveRing].overwritten_until);
+  const uint64_t since = std::max(trace.complete_since, trace.header.rings[wire::kCollectiveRing].overwritten_until);
   std::vector<int64_t> times;
   uint64_t later_order = 0, later_ticks = 0;
   auto call = trace.calls.rbegin(), collective = trace.collectives.rbegin();
@@ -58,11 +57,13 @@ std::vector<int64_t> times_of_returns(const Trace& trace, const wire::Loop& loop
         collective == trace.collectives.rend() || (call != trace.calls.rend() && (*call)->begin > (*collective)->begin);
     const Event& event = **(call_is_later ? call++ : collective++);
     if (event.begin < since) break;
-    const bool is_work = event.kind == Kind::kLaunch || event.kind == Kind::kGraphLaunch || event.kind == Kind::kCollective;
-    if (!is_work || event.thread != loop.thread || (event.flags & (wire::kInsideNccl | wire::kCaptured | wire::kReplayed)) != 0)
+    const bool is_work =
+        event.kind == Kind::kLaunch || event.kind == Kind::kGraphLaunch || event.kind == Kind::kCollective;
+    if (!is_work || event.thread != loop.thread ||
+        (event.flags & (wire::kInsideNccl | wire::kCaptured | wire::kReplayed)) != 0)
       continue;
     const uint64_t order = wire::order_of(event.site), head = wire::order_of(loop.head);
-    if (later_order == head && (loop.is_one_call != 0 ? order == head : order > head))
+    if (later_order == head && order >= head && wire::is_same_call(head, order) == (loop.is_one_call != 0))
       times.push_back(trace.time_ns(later_ticks));
     std::tie(later_order, later_ticks) = std::pair(order, event.begin);
   }
@@ -128,8 +129,12 @@ void import_history(const Trace& trace, Process& process) {
   }
   process.provenance.counts_caught = trace.has(wire::kCountsCaughtExceptions);
   for (const auto& total : trace.all<wire::CaughtExceptions>()) {
-    process.caught.push_back({{0, total.traceback}, short_text(trace.text(total.type)), short_text(total.tail),
-                              total.count, trace.time_ns(total.last_ticks), total.last_step});
+    process.caught.push_back({{0, total.traceback},
+                              short_text(trace.text(total.type)),
+                              short_text(total.tail),
+                              total.count,
+                              trace.time_ns(total.last_ticks),
+                              total.last_step});
   }
   read_groups(trace, process);
   read_names(trace, process);

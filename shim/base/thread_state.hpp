@@ -17,9 +17,9 @@ enum class Stage : uint8_t { kOther, kSetUp, kOptimizer, kBackward };
 struct ThreadState {
   Level level;
   bool in_note;
-  bool runs_backward;       // One of PyTorch's autograd threads.
+  bool runs_backward;  // One of PyTorch's autograd threads.
   bool calls_backward;
-  Stage stage;  // Of the Python stack that was read last.
+  Stage stage;              // Of the Python stack that was read last.
   int16_t selected_device;  // By cudaSetDevice; decides while there is no context.
   int16_t context_device;
   uint32_t context_epoch;
@@ -27,7 +27,7 @@ struct ThreadState {
   int32_t group_depth;
   int* error_number;  // Its errno, which would cost a call to find. Set together with the id.
   const void* context;
-  const void* nested_kernel;  // The driver's handle for the kernel that a runtime call is launching.
+  const void* nested_kernel;   // The driver's handle for the kernel that a runtime call is launching.
   const void* refused_kernel;  // Of the thread's last launch that failed.
   uint64_t last_work_site;
   uint64_t work_count;

@@ -186,7 +186,8 @@ const Layout* learn_layout(Kernel& kernel, const void* handle, Call& call) {
     handle = nested;
     kind = Kernel::Handle::kEither;
   } else if (kind == Kernel::Handle::kStub) {
-    if (nested == nullptr) handle = driver.function_parameter != nullptr && call.result == 0 ? function_of_stub(handle, call) : nullptr;
+    if (nested == nullptr)
+      handle = driver.function_parameter != nullptr && call.result == 0 ? function_of_stub(handle, call) : nullptr;
     kind = Kernel::Handle::kFunction;
   }
   Layout layout{};

@@ -1,8 +1,8 @@
 #include "shim/nccl/communicators.hpp"
 
 #include "shim/process/libraries.hpp"
-#include "shim/recording/description.hpp"
 #include "shim/python/exceptions.hpp"
+#include "shim/recording/description.hpp"
 #include "tracer/format/hash.hpp"
 
 namespace gputrace::shim {

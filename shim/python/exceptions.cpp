@@ -101,6 +101,10 @@ FixedText<wire::kMaxMessage> exception_message(const PyObject* exception) {
               << python_text<kHalf + 1>(argument, size_of(argument) - kHalf).view();
     }
   }
+  // An OSError keeps its file out of its arguments: after the traceback come five other fields, and then that.
+  const PyObject* file =
+      has_errno ? field<PyObject*>(exception, python.layout->exception_traceback + 6 * sizeof(void*)) : nullptr;
+  if (is_a(file, Family::kString)) message << ": '" << python_text<400>(file).view() << '\'';
   return message;
 }
 

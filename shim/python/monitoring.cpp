@@ -38,7 +38,8 @@ PyObject* monitoring() { return module_variable("sys", "monitoring"); }
 
 // The numbers differ between versions.
 int event_named(const char* name) {
-  return static_cast<int>(integer_of(Reference(stored_attribute(Reference(stored_attribute(monitoring(), "events")), name))));
+  return static_cast<int>(
+      integer_of(Reference(stored_attribute(Reference(stored_attribute(monitoring(), "events")), name))));
 }
 
 PyObject* give_way_and_use_id(PyObject* use_tool_id, PyObject* arguments) {
@@ -73,8 +74,7 @@ void watch_exceptions() {
   if (free == std::end(kFreeIds)) return;
   tool_id = *free;
   const int event = event_named("EXCEPTION_HANDLED");
-  if (set_callback(event, kCallback) &&
-      succeeded(python.call_method(monitoring(), "set_events", "ii", tool_id, event)))
+  if (set_callback(event, kCallback) && succeeded(python.call_method(monitoring(), "set_events", "ii", tool_id, event)))
     session.writer.set_flag(wire::kCountsCaughtExceptions);
   leave_id_to_job();
 }
@@ -86,8 +86,8 @@ void watch_groups(PyObject* function) {
   const Reference code(python.plain_attribute(function, Reference(python.make_string("__code__"))));
   const int event = event_named("PY_RETURN");
   if (code != nullptr && set_callback(event, kCallback)) {
-    succeeded(python.call_method(monitoring(), "set_local_events", "iOi", tool_id, static_cast<PyObject*>(code),
-                                 event));
+    succeeded(
+        python.call_method(monitoring(), "set_local_events", "iOi", tool_id, static_cast<PyObject*>(code), event));
   }
   if (id_was_freed) leave_id_to_job();
 }

@@ -52,7 +52,8 @@ void count_pass(wire::PassKind kind, wire::Site site, uint64_t now) {
 void change_stage(wire::Site site, uint64_t now) {
   const Stage stage = this_thread.stage;
   // A thread that prefetches batches says nothing about where the training is.
-  const bool is_bystander = stage != Stage::kBackward && stage != Stage::kOptimizer && !this_thread.calls_backward;
+  const bool trains = this_thread.calls_backward || this_thread.id == session.writer.header().identity.pid;
+  const bool is_bystander = stage != Stage::kBackward && stage != Stage::kOptimizer && !trains;
   if (is_bystander || training_stage.exchange(stage) == stage) return;
   if (stage == Stage::kBackward) {
     steps.has_new_gradients = true;

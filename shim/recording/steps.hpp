@@ -17,7 +17,7 @@ void count_return(wire::Site head, bool is_one_call, uint64_t now);
   if (this_thread.stage != Stage::kOther) return;
   ++this_thread.work_count;
   const uint64_t order = wire::order_of(site), before = std::exchange(this_thread.last_work_site, order);
-  if (order <= before) count_return(site, order == before, now);
+  if (order <= before) count_return(site, wire::is_same_call(order, before), now);
 }
 
 // The same for work that goes into a graph.

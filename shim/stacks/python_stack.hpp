@@ -8,7 +8,8 @@
 
 namespace gputrace::shim {
 
-// Zero if there are no frames. Also sets the thread's stage. On an autograd thread, the stack goes on into the backward() that started the work.
+// Zero if there are no frames. Also sets the thread's stage. On an autograd thread, the stack goes on into the
+// backward() that started the work.
 wire::Id python_stack();
 
 wire::Id python_frame_id(wire::Id caller, PyObject* code, int instruction_offset);

@@ -34,6 +34,9 @@ nvcc_object(faults faults.cu ${for_a100})
 program(faults_shared executable faults sim_cudart13)
 program(faults_static executable faults sim_cudart13_static)
 
+nvcc_object(launches launches.cu ${for_a100})
+program(launches executable launches sim_cudart13)
+
 nvcc_object(forms forms.cu ${for_a100})
 nvcc_object(forms_per_thread forms.cu ${for_a100} --default-stream per-thread)
 program(forms_shared executable forms sim_cudart13 sim_cuda)

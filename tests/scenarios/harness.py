@@ -42,9 +42,15 @@ class Report(dict):
     def of_rule(self, rule):
         return [finding for finding in self["findings"] if finding["rule"] == rule]
 
+    def outline(self):
+        """What a failed assertion shows."""
+        names = ("severity", "rule", "culprit_ranks", "step", "location", "summary", "evidence", "fix")
+        findings = [" | ".join(str(finding[name]) for name in names) for finding in self["findings"]]
+        return "\n".join([*findings, *map(str, self["gaps"])])
+
     def first(self, rule, *phrases, line=None, culprits=None, severity="error", alone=True):
         """Asserts what the first finding is and says, and returns it."""
-        shown = json.dumps(self["findings"], indent=1)
+        shown = self.outline()
         assert self["findings"], self["gaps"]
         finding = self["findings"][0]
         assert (finding["rule"], finding["severity"]) == (rule, severity), shown
@@ -60,7 +66,7 @@ class Report(dict):
         return finding
 
     def assert_silent(self):
-        assert (self.problems, self["verdict"]) == ([], "clean"), json.dumps(self, indent=1)
+        assert (self.problems, self["verdict"]) == ([], "clean"), self.outline()
 
 
 class Host:

@@ -32,7 +32,9 @@ VARIABLES = """GPUTRACE_BUFFER GPUTRACE_CUPTI GPUTRACE_DISABLE GPUTRACE_KEEP GPU
 GPUTRACE_RUN_ID GPUTRACE_SPOOL GPUTRACE_LIMIT GPUTRACE_NVML"""
 # Each rule, and the fields of its data.
 RULES = {
-    "collective-mismatch": "sequence field sides ranks operation count type operator root location state",
+    "capture-violation": "call result other_thread capture_began_at",
+    "collective-mismatch": "sequence field sides ranks operation count type operator root location state "
+    "reason name from",
     "cpu-only-build": "framework folder",
     "dead-rank": "signal exit_code waiting_ranks",
     "deadlock": "ranks",
@@ -42,13 +44,15 @@ RULES = {
     "duplicate-gpu": "gpu_uuid ranks",
     "fork-after-init": "parent_pid initialised_at",
     "gpu-fault": "host gpu_uuid result",
+    "group-mismatch": "sides ranks members location",
     "idle-gpu": "host ordinals",
     "invalid-ordinal": "ordinal device_count mask probably_meant",
     "jit-fallback": "library gpu ptx",
+    "launch-limit": "kernel what requested limit",
     "library-conflict": "libraries",
     "mask-malformed": "mask device_count meant",
     "mask-set-too-late": "variable value value_read read_at set_at",
-    "missing-rank": "last_seen_at waiting_ranks",
+    "missing-rank": "last_seen_at busy waiting_ranks",
     "network-error": "host peer result settings waiting_ranks",
     "no-kernel-image": "library kernel gpu architectures direction",
     "ordinal-remap": "maps ranks nvidia_smi_indices",
@@ -62,19 +66,20 @@ RULES = {
     "straggler": "median_delay_ms late_collectives",
     "stray-context": "ordinal bytes",
     "unexplained-failure": "type message exit_code signal tensors",
+    "unsynchronized-gradients": "parameters steps",
     "wrong-device-operand": "device operand_device kernel argument operand tensors",
     "wrong-device-stream": "device stream_device",
 }
 # The fields of each object, by its path through the JSON.
 REPORT_FIELDS = {
     "": "schema tool_version verdict run processes findings stacks gaps",
-    "run": "id attempt started world_size ending previous_attempt",
+    "run": "id attempt started world_size ending step versions previous_attempt",
     "processes": "id host pid role rank world state exit_code signal last_seen launches collectives devices snapshot",
     "processes.devices": "ordinal nvidia_smi_index uuid pci_bus_id name compute_capability",
     "processes.snapshot": "traced longest_pause_us environment libraries gpus",
     "processes.snapshot.gpus": "nvidia_smi_index uuid bytes",
     "findings": "rule severity confidence category summary evidence fix data fingerprint suppressed culprit_ranks "
-    "victim_ranks culprits location stack",
+    "victim_ranks step culprits location stack",
     "findings.culprits": "process gpu_uuid rank world",
     "findings.data": RULES["out-of-memory"],
     "findings.location": "file line function language source",
@@ -115,7 +120,8 @@ EVENT_KINDS = """other launch graph-launch kernel-query module-load allocate fre
 create-context reset-device enable-peer disable-peer create-stream destroy-stream create-event record-event stream-wait
 event-interval sync-device sync-stream sync-event poll-stream poll-event begin-capture end-capture last-error
 create-communicator end-communicator communicator-error collective group-start group-end initialise start mask-change
-exception kernel-run open-range close-range await-communicator meet-members await-signal signal thread-stack"""
+exception kernel-run open-range close-range await-communicator meet-members await-signal signal thread-stack
+describe-error"""
 
 
 def lacking(names, present):

@@ -74,6 +74,8 @@ def test_the_first_finding_names_the_fault(host, job):
     finding = report.first(job.rule, culprits=[job.culprit])
     assert (finding["victim_ranks"], report["run"]["ending"]) == (job.victims, job.ending)
     assert f"error[{job.rule}]" in result.stderr
+    if job is FSDP:
+        assert "on group tp (ranks 2-3)" in result.stderr and "on group dp (ranks 1, 3)" in result.stderr
     # A stuck rank is placed by its stack where that could be read, and otherwise by its last call of CUDA.
     script = JOBS / job.script
     marks = ["# fault", "# last call"] if job.ending == "hung" else ["# fault"]

@@ -40,9 +40,11 @@ class Additions {
 };
 
 // The main thread was seen to handle the exception at that time.
-inline void add_exception_in_flight(Trace& trace, Additions& additions, const SightedException& exception, int64_t seen_ns) {
+inline void add_exception_in_flight(Trace& trace, Additions& additions, const SightedException& exception,
+                                    int64_t seen_ns) {
   const wire::Clock& clock = trace.header.clock;
-  const double ticks = std::clamp(static_cast<double>(seen_ns - clock.origin_ns) / std::max(0.001, clock.ns_per_tick), 0.0, 1e18);
+  const double ticks =
+      std::clamp(static_cast<double>(seen_ns - clock.origin_ns) / std::max(0.001, clock.ns_per_tick), 0.0, 1e18);
   trace.failures.push_back({.head = {.kind = wire::FailureKind::kInFlight,
                                      .thread = trace.header.identity.pid,
                                      .ticks = clock.origin_ticks + static_cast<uint64_t>(ticks),

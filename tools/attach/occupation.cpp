@@ -13,7 +13,8 @@ namespace {
 
 Occupation occupation_with(int pid, int descriptor) {
   std::error_code error;
-  const std::string file = std::filesystem::read_symlink(proc_path(pid, fmt::format("fd/{}", descriptor)).c_str(), error);
+  const std::string file =
+      std::filesystem::read_symlink(proc_path(pid, fmt::format("fd/{}", descriptor)).c_str(), error);
   if (file.starts_with("pipe:")) return Occupation::kOnPipe;
   if (file.starts_with("socket:")) return Occupation::kOnSocket;
   if (file.starts_with("/dev/pts") || file.starts_with("/dev/tty")) return Occupation::kOnTerminal;

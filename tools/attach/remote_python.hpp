@@ -22,7 +22,7 @@ struct PythonThreadLayout {
 
 struct SightedException {
   std::string type;
-  std::string message;  // Its first argument, if that is a text.
+  std::string message;           // Its first argument, if that is a text.
   std::vector<Frame> traceback;  // Innermost first.
 };
 

@@ -121,7 +121,9 @@ void Snapshot::add_to(Trace& trace) const {
           file != nullptr && file->has_code ? library_of(*file) : std::pair<wire::Id, uint64_t>();
       site.native = additions.define(wire::NativeFrame{{}, site.native, library, address - base});
     }
-    additions.define(wire::ThreadStack{{}, site, thread.still_ns, thread.id, thread.id == target_.pid, thread.occupation}, thread.name);
+    additions.define(
+        wire::ThreadStack{{}, site, thread.still_ns, thread.id, thread.id == target_.pid, thread.occupation},
+        thread.name);
   }
   if (exception_) add_exception_in_flight(trace, additions, *exception_, trace.read_ns);
   for (const Gpu& gpu : gpus_) additions.define(wire::HeldGpu{{}, gpu.bytes, gpu.smi_index}, gpu.uuid);

@@ -54,8 +54,7 @@ void add_communicator(const Trace& trace, const Event& call, Json& fields) {
 void add_payload(const TraceView& view, const Event& call, Json& fields) {
   const Trace& trace = view.trace;
   if (const auto stream = stream_of(call)) fields["stream"] = hex(std::get<1>(*stream));
-  if (wire::carries<wire::Launch, wire::ModuleLoad>(call.kind))
-    add_code(view, view.call_of(call), fields);
+  if (wire::carries<wire::Launch, wire::ModuleLoad>(call.kind)) add_code(view, view.call_of(call), fields);
   if (call.has_ordinals())
     fields.update({{"ordinal", call.payload<wire::Ordinals>().ordinal}, {"peer", call.payload<wire::Ordinals>().peer}});
   if (call.has_handles() && call.payload<wire::Handles>().object != 0)
@@ -74,7 +73,8 @@ void add_payload(const TraceView& view, const Event& call, Json& fields) {
                    {"shared_bytes", launch.shared_bytes},
                    {"operands", operands}});
     // The launch itself has only 16 bits for most of these.
-    if (const wire::LaunchLimits* refused = call.limits()) fields.update({{"grid", refused->grid}, {"block", refused->block}});
+    if (const wire::LaunchLimits* refused = call.limits())
+      fields.update({{"grid", refused->grid}, {"block", refused->block}});
   } else if (call.kind == Kind::kAllocate || call.kind == Kind::kFree) {
     const wire::Block& block = call.payload<wire::Block>();
     fields.update({{"address", hex(block.address)},
@@ -216,8 +216,8 @@ class Dumper {
   }
 
   void dump(const Failure& failure) {
-    constexpr const char* kHow[] = {"thrown", "reported", "uncaught", "uncaught-in-thread",
-                                    "shown",  "cause",    "abort",    "driver-log", "in-flight"};
+    constexpr const char* kHow[] = {"thrown", "reported", "uncaught",   "uncaught-in-thread", "shown",
+                                    "cause",  "abort",    "driver-log", "in-flight"};
     const char* how = kHow[static_cast<size_t>(failure.head.kind) % std::size(kHow)];
     Json values = Json::array();
     const Exception exception = exception_of(trace_, failure);

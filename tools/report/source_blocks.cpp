@@ -124,9 +124,10 @@ class Outline {
   }
 
   bool body_uses(size_t index, std::initializer_list<std::string_view> names) const {
-    return std::ranges::any_of(std::span(statements_).subspan(index, ends_[index] - index), [&](const Statement& statement) {
-      return std::ranges::any_of(names, [&](std::string_view name) { return uses_name(statement.code, name); });
-    });
+    return std::ranges::any_of(
+        std::span(statements_).subspan(index, ends_[index] - index), [&](const Statement& statement) {
+          return std::ranges::any_of(names, [&](std::string_view name) { return uses_name(statement.code, name); });
+        });
   }
 
   bool jumps(size_t index) const { return body_uses(index, {"continue", "break", "return"}); }
@@ -172,8 +173,10 @@ std::vector<SourceBlock> read_blocks(std::istream& source, bool is_python) {
 
 std::vector<SourceBlock> blocks_holding(std::span<const SourceBlock> blocks, int line) {
   std::vector<SourceBlock> holding;
-  std::ranges::copy_if(blocks, std::back_inserter(holding), [&](const SourceBlock& block) { return block.holds(line); });
-  std::ranges::sort(holding, {}, [](const SourceBlock& block) { return std::pair(-int64_t{block.first_line}, block.last_line); });
+  std::ranges::copy_if(blocks, std::back_inserter(holding),
+                       [&](const SourceBlock& block) { return block.holds(line); });
+  std::ranges::sort(holding, {},
+                    [](const SourceBlock& block) { return std::pair(-int64_t{block.first_line}, block.last_line); });
   const auto function = std::ranges::find(holding, Kind::kFunction, &SourceBlock::kind);
   if (function != holding.end()) holding.erase(function + 1, holding.end());
   return holding;

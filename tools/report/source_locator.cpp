@@ -38,10 +38,11 @@ bool is_cuda_plumbing(const Frame& frame) {
          name.starts_with("__wrapper__device_stub_") || (api && (frame.file.empty() || !frame.file.ends_with(".cu")));
 }
 
-// torch.compile rewrites a function so that it calls its compiled form, and gives all of that the function's first line.
+// torch.compile rewrites a function so that it calls its compiled form, and gives all of that the function's first
+// line.
 void drop_compiled_frames(std::vector<Frame>& frames) {
   const auto is_dynamo = [](const Frame& frame) { return is_landmark(frame, Landmark::kCompiledCall); };
-  const auto own = std::ranges::find_if_not(frames, is_framework, &Frame::file);
+  const auto own = std::ranges::find_if_not(frames, is_installed, &Frame::file);
   if (own == frames.begin() || own == frames.end() || !is_dynamo(own[-1])) return;
   const auto compiled_call = std::find_if(own, frames.end(), is_dynamo);
   if (!std::all_of(compiled_call, frames.end(), [](const Frame& frame) { return is_installed(frame.file); }))

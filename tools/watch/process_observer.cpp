@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "tools/attach/thread_status.hpp"
 #include "tools/attach/occupation.hpp"
+#include "tools/attach/thread_status.hpp"
 #include "tracer/format/hash.hpp"
 #include "tracer/writer/clock.hpp"
 

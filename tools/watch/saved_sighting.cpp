@@ -15,9 +15,10 @@ constexpr uint64_t kMagic = 0x314e454553555047;  // GPUSEEN1
 constexpr size_t kLargestFile = 256 << 10;
 constexpr int64_t kLatestNs = 4'000'000'000'000'000'000;
 
-// The file is a FileHead, and then for each thread a ThreadHead, its name and its frames. A frame is its 32-bit line, its file
-// and its function. Each text follows its 32-bit size. The file may end there, or go on with the first thread's
-// Occupation, and then perhaps its exception in flight: the type, the message, a 32-bit count and that many frames.
+// The file is a FileHead, and then for each thread a ThreadHead, its name and its frames. A frame is its 32-bit line,
+// its file and its function. Each text follows its 32-bit size. The file may end there, or go on with the first
+// thread's Occupation, and then perhaps its exception in flight: the type, the message, a 32-bit count and that many
+// frames.
 struct FileHead {
   uint64_t magic;
   uint64_t nonce;

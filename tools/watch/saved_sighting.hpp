@@ -21,7 +21,7 @@ struct SightedProcess {
   int64_t taken_ns;
   int64_t idle_ns;
   bool is_stopped;
-  std::vector<SightedThread> threads;  // The main thread first.
+  std::vector<SightedThread> threads;         // The main thread first.
   std::optional<SightedException> exception;  // That the main thread was handling.
 };
 

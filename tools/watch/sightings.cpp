@@ -79,7 +79,8 @@ void add_sighting(Trace& trace, const std::string& path) {
   Additions additions(trace);
   for (const SightedThread& thread : sighting->threads) {
     const wire::Site site{.python = additions.python_stack(thread.python)};
-    additions.define(wire::ThreadStack{{}, site, thread.still_ns, thread.id, thread.is_main, thread.occupation}, thread.name);
+    additions.define(wire::ThreadStack{{}, site, thread.still_ns, thread.id, thread.is_main, thread.occupation},
+                     thread.name);
   }
   if (sighting->exception) add_exception_in_flight(trace, additions, *sighting->exception, sighting->taken_ns);
   additions.define(wire::Sighting{{}, sighting->taken_ns, sighting->idle_ns, sighting->is_stopped});

@@ -146,10 +146,10 @@ inline constexpr uint8_t kCustomReduction = 5;  // Handles of PreMulSum differ b
 struct Collective {
   Id communicator;
   Operation operation;
-  uint8_t type;       // ncclDataType_t
-  uint8_t reduction;  // ncclRedOp_t
+  uint8_t type;        // ncclDataType_t
+  uint8_t reduction;   // ncclRedOp_t
   uint8_t in_handler;  // The thread was handling a Python exception, of which there is a Failure.
-  int32_t root;  // Or the peer; -1 if there is none.
+  int32_t root;        // Or the peer; -1 if there is none.
   int16_t stream_device;
   uint16_t module;  // The number of the Name of the module that it was made for; zero if none.
   uint64_t count;
@@ -195,6 +195,7 @@ constexpr bool carries(Kind kind) {
 }
 
 static_assert(sizeof(Event) == 40 && sizeof(Operand) == 16 && sizeof(Launch) == 32 && sizeof(Block) == 32 &&
-              sizeof(Copy) == 56 && sizeof(Handles) == 24 && sizeof(Collective) == 80 && sizeof(Span) == 24 && sizeof(LaunchLimits) == 48);
+              sizeof(Copy) == 56 && sizeof(Handles) == 24 && sizeof(Collective) == 80 && sizeof(Span) == 24 &&
+              sizeof(LaunchLimits) == 48);
 
 }  // namespace gputrace::wire

@@ -25,10 +25,15 @@ struct Passes : Typed<Type::kPasses> {
 // the thread has gone back, to the head of a loop.
 constexpr uint64_t order_of(Site site) { return uint64_t{site.python} << 32 | site.native; }
 
+// A call from Python may launch several kernels, each from another native site.
+constexpr bool is_same_call(uint64_t order, uint64_t other) {
+  return order >> 32 != 0 ? order >> 32 == other >> 32 : order == other;
+}
+
 struct Loop : Typed<Type::kLoop> {
   Site head;
   int32_t thread;
-  uint32_t is_one_call;  // It counts the returns from the head itself, and another record those from further on.
+  uint32_t is_one_call;  // It counts the returns from the head's own call, and another record those from further on.
   uint64_t returns;
   uint64_t first_ticks;  // Of the first return and of the last, as are the next two.
   uint64_t last_ticks;

@@ -10,9 +10,13 @@ namespace {
 constexpr std::string_view kEqualBatches =
     "give every rank the same number of batches (DistributedSampler does; cut an iterable data set to the shortest "
     "rank's length), or run the loop under DistributedDataParallel's join()";
+constexpr std::string_view kEqualPasses =
+    "make that loop run equally often on every rank: give each the same number of batches, or agree on its end with an "
+    "all_reduce";
 constexpr std::string_view kSkipTogether =
-    "let all ranks skip a step together: all_reduce a flag that says whether any of them must; or let the rank run the "
-    "step on a dummy batch, with its loss multiplied by zero";
+    "make the rank come to the same collectives when this fails, with a dummy batch if need be; or let all ranks skip "
+    "a "
+    "step together, by an all_reduce of a flag that says whether any must";
 
 struct Reason {
   std::string_view name;
@@ -60,8 +64,9 @@ std::optional<Reason> skipped_steps(const Analysis& analysis, const Process& pro
   const bool is_training = process.steps.basis != Steps::Basis::kLoop && process.steps.count != 0;
   const std::optional<uint64_t> step = is_training ? caught->last_step : process.steps.at(caught->last_ns);
   return Reason{"caught-exception",
-                fmt::format("{} caught {}{}{}, and skipped collectives that the others made", names, describe(*caught),
-                            caught->count > 1 ? fmt::format(" {} times, last", caught->count) : "", at_step(step)),
+                fmt::format("{} caught {}{}{}, went on from {}, and skipped collectives that the others made", names,
+                            describe(*caught), caught->count > 1 ? fmt::format(" {} times, last", caught->count) : "",
+                            at_step(step), short_location(process, process.stacks.python(caught->site.python).back())),
                 std::string(kSkipTogether),
                 {&process, caught->site},
                 step};
@@ -87,13 +92,14 @@ std::optional<Reason> under_condition(const Analysis& analysis, const View& odd,
   const std::optional<Frame> condition = rank_condition(analysis.locator, odd.party(), usual.party());
   if (!condition || rank_condition(analysis.locator, usual.party(), odd.party())) return std::nullopt;
   const bool runs_replica = passes(odd.process.stacks.python(odd.operation.site.python), Landmark::kReplicaForward);
-  return Reason{"rank-condition",
-                fmt::format("only {} {} {}{}, under the condition at {}", odd.names(), odd.verb("calls", "call"),
-                            odd.call(), at_step(odd.step()), short_location(odd.process, *condition)),
-                std::string(runs_replica ? "evaluate on every rank, or call model.module here, which makes no collective"
-                                         : advice_for_lone_call(purpose_of(odd.process, odd.operation).kind)),
-                {&odd.process, odd.operation.site},
-                odd.step()};
+  return Reason{
+      "rank-condition",
+      fmt::format("only {} {} {}{}, under the condition at {}", odd.names(), odd.verb("calls", "call"), odd.call(),
+                  at_step(odd.step()), short_location(odd.process, *condition)),
+      std::string(runs_replica ? "evaluate on every rank, or call model.module here, which makes no collective"
+                               : advice_for_lone_call(purpose_of(odd.process, odd.operation).kind)),
+      {&odd.process, odd.operation.site},
+      odd.step()};
 }
 
 std::optional<Reason> uneven_loop(const Analysis& analysis, const View& odd, const View& usual) {
@@ -101,21 +107,21 @@ std::optional<Reason> uneven_loop(const Analysis& analysis, const View& odd, con
     const std::optional<LongerLoop> loop = longer_loop(analysis.locator, longer->party(), shorter->party());
     if (!loop) continue;
     const std::string head = short_location(longer->process, loop->head);
-    Reason reason{"uneven-steps",
-                  fmt::format("{} {} on in the loop at {} after {} {} left it{}", longer->names(),
-                              longer->verb("goes", "go"), head, shorter->names(), shorter->verb("has", "have"),
-                              at_step(longer->step())),
-                  "make that loop run equally often on every rank: give each the same number of batches, or agree on "
-                  "its end with an all_reduce",
-                  {&odd.process, odd.operation.site},
-                  longer->step()};
+    Reason reason{
+        "uneven-steps",
+        fmt::format("{} {} on in the loop at {} after {} {} left it{}", longer->names(), longer->verb("goes", "go"),
+                    head, shorter->names(), shorter->verb("has", "have"), at_step(longer->step())),
+        std::string(kEqualPasses),
+        {&odd.process, odd.operation.site},
+        longer->step()};
     if (!loop->has_steps || !reason.step) return reason;
     const uint64_t done = *reason.step;
     const bool has_gone_further = longer->process.steps.count > done + 1;
-    reason.summary = fmt::format("{} ran {} {} and {} ran {}, in the loop at {}", longer->names(),
-                                 with_commas(has_gone_further ? longer->process.steps.count : done + 1),
-                                 done == 0 && !has_gone_further ? "step" : "steps", shorter->names(), with_commas(done), head);
-    reason.fix = kEqualBatches;
+    reason.summary =
+        fmt::format("{} ran {} {} and {} ran {}, in the loop at {}", longer->names(),
+                    with_commas(has_gone_further ? longer->process.steps.count : done + 1),
+                    done == 0 && !has_gone_further ? "step" : "steps", shorter->names(), with_commas(done), head);
+    if (longer->process.steps.basis != Steps::Basis::kLoop) reason.fix = kEqualBatches;
     return reason;
   }
   return std::nullopt;
@@ -130,7 +136,8 @@ std::optional<uint64_t> distance_in_earlier_steps(const View& first, const View&
     const Operation* earlier = first.members.front()->collective(first.operation.sequence - back);
     if (earlier == nullptr) break;
     if (earlier->signature() == second.operation.signature() && describe(first.process, *earlier) == to) later = back;
-    if (later && earlier->site == first.operation.site && earlier->module == first.operation.module) return back - *later;
+    if (later && earlier->site == first.operation.site && earlier->module == first.operation.module)
+      return back - *later;
   }
   return std::nullopt;
 }
@@ -144,16 +151,26 @@ std::optional<Reason> other_module(const View& odd, const View& usual) {
   if (own.empty() || others.empty() || own == others) return std::nullopt;
   const auto ahead = distance_in_earlier_steps(usual, odd), behind = distance_in_earlier_steps(odd, usual);
   const bool skips = ahead && (!behind || *ahead <= *behind);
-  return Reason{"skipped-module",
-                skips ? fmt::format("{} skipped {}{}, and {} {} to {} it", odd.names(), others, at_step(odd.step()),
-                                    usual.names(), usual.verb("waits", "wait"),
-                                    usual.operation.kind == OperationKind::kAllGather ? "gather" : "reduce")
-                      : fmt::format("{} {} {}{}, where {} {} {}", odd.names(), odd.verb("runs", "run"), own,
-                                    at_step(odd.step()), usual.names(), usual.verb("runs", "run"), others),
-                "run every sharded module on every rank in each step, on a dummy input if the batch has none for it; or "
-                "shard such a module only as a part of its parent",
-                {&odd.process, odd.operation.site},
-                odd.step()};
+  return Reason{
+      "skipped-module",
+      skips ? fmt::format("{} skipped {}{}, and {} {} to {} it", odd.names(), others, at_step(odd.step()),
+                          usual.names(), usual.verb("waits", "wait"),
+                          usual.operation.kind == OperationKind::kAllGather ? "gather" : "reduce")
+            : fmt::format("{} {} {}{}, where {} {} {}", odd.names(), odd.verb("runs", "run"), own, at_step(odd.step()),
+                          usual.names(), usual.verb("runs", "run"), others),
+      "run every sharded module on every rank in each step, on a dummy input if the batch has none for it; or "
+      "shard such a module only as a part of its parent",
+      {&odd.process, odd.operation.site},
+      odd.step()};
+}
+
+std::optional<Gap> gap_of_caught_exceptions(const Process& process) {
+  const bool runs_python =
+      std::ranges::any_of(process.collective_sites, [](const CollectiveSite& total) { return total.site.python != 0; });
+  if (!runs_python || process.provenance.counts_caught) return std::nullopt;
+  return Gap{"caught-exceptions",
+             {},
+             "a rank may have caught an exception and skipped a step; that is recorded only from Python 3.12 on"};
 }
 
 void adopt(Reason reason, Finding& finding) {
@@ -174,6 +191,9 @@ void explain_parting(const Analysis& analysis, const Members& odd_members, const
   if (!reason) reason = skipped_steps(analysis, odd.process, odd.names(), usual.process);
   if (!reason) reason = other_module(odd, usual);
   if (!reason) reason = under_condition(analysis, odd, usual);
+  const bool is_at_other_line =
+      analysis.where(odd.process, odd.operation.site) != analysis.where(usual.process, usual.operation.site);
+  if (!reason && is_at_other_line) finding.evidence_lacking = gap_of_caught_exceptions(odd.process);
   if (!reason) reason = uneven_loop(analysis, odd, usual);
   if (reason) adopt(std::move(*reason), finding);
 }
@@ -188,6 +208,7 @@ void explain_early_end(const Analysis& analysis, const Processes& behind, const 
     }
     return adopt(std::move(*reason), finding);
   }
+  finding.evidence_lacking = gap_of_caught_exceptions(first);
   // One that still waits is in a step that it has not finished.
   const Call* last = other.last_call();
   const auto done = step_of(other, last != nullptr ? last->site : Site{}, kAtTheEnd);

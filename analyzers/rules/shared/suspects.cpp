@@ -49,8 +49,11 @@ void list_suspects(const Analysis& analysis, const Process& process, const std::
     const std::string name =
         launch.kind == CallKind::kLaunch ? kernel_name(process, launch.as<Call::Launch>().kernel) : "a CUDA graph";
     const std::string place = analysis.where(process, launch.site);
-    listed.push_back({{"kernel", name}, {"location", place}, {"launches", counts[key(&launch)]}, {"in_graph", launch.replayed}});
-    if (i < kMostRows) finding.table.push_back({place, name + (launch.replayed ? " (in a CUDA graph)" : ""), fmt::format("{}", counts[key(&launch)])});
+    listed.push_back(
+        {{"kernel", name}, {"location", place}, {"launches", counts[key(&launch)]}, {"in_graph", launch.replayed}});
+    if (i < kMostRows)
+      finding.table.push_back(
+          {place, name + (launch.replayed ? " (in a CUDA graph)" : ""), fmt::format("{}", counts[key(&launch)])});
   }
   if (distinct.size() > kMostRows)
     finding.evidence.push_back(

@@ -1,4 +1,4 @@
-"""Checks on whole training jobs: PyTorch and NCCL under torchrun and `gputrace run`, with three ranks on the one GPU."""
+"""Checks on whole training jobs under torchrun and `gputrace run`, with three ranks on the one GPU."""
 
 from functools import partial
 from typing import Optional
