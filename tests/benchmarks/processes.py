@@ -12,6 +12,7 @@ from harness import (
     BUILD,
     CACHE,
     PROGRAMS,
+    bytes_in,
     default_environment,
     heading,
     json_report,
@@ -19,6 +20,7 @@ from harness import (
     measure,
     require,
     scratch,
+    show,
     traced,
 )
 
@@ -34,6 +36,21 @@ def without_cuda(rounds: int) -> None:
     added_ms = statistics.median(shimmed.wall_s - bare.wall_s for bare, shimmed in pairs) * 1e3
     judge("true", f"{added_ms:+.2f} ms", "1 ms", added_ms <= 1)
     judge("files and threads added", f"{files} and {threads}", "none", files == threads == 0)
+
+
+def caught_exceptions(rounds: int) -> None:
+    heading("A caught exception in a rank, on Python 3.12 (CPU time)")
+
+    def nanoseconds(variables: dict[str, str]) -> float:
+        settings = [f"{name}={value}" for name, value in {"RANK": "0", "WORLD_SIZE": "2", **variables}.items()]
+        program = [CACHE / "python3.12/bin/python", PROGRAMS / "caught_exceptions.py"]
+        return float(measure([BUILD / "simulator/simulate", "--", "env", *settings, *program]).output)
+
+    with scratch() as folder:
+        pairs = [(nanoseconds({}), nanoseconds(traced(folder))) for _ in range(rounds)]
+        require(bytes_in(folder) != 0, "nothing was recorded")
+    added, ratio = statistics.median(b - a for a, b in pairs), statistics.median(b / a for a, b in pairs)
+    show("a KeyError from a dictionary", f"{added:+.0f} ns, {ratio:.2f} x the time without the shim")
 
 
 class Worker:

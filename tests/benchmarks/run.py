@@ -23,6 +23,7 @@ SUITES = {
     "footprint": overhead.footprint,
     "startup": processes.without_cuda,
     "torch": processes.pytorch,
+    "exceptions": processes.caught_exceptions,
     "check": check_speed.against_cuobjdump,
     "unwind": unwinding.against_libgcc,
 }

@@ -192,6 +192,10 @@ def test_a_caught_exception_that_skipped_a_step_outranks_the_vote(host, minor, b
     )
 
 
+def test_a_dummy_batch_in_place_of_the_skip_works(host):
+    assert_passes(host, 3, SKIPPING.replace("BAD", "[0]").replace("continue", "pass"))
+
+
 @pytest.mark.parametrize("minor", MONITORED)
 def test_exceptions_as_control_flow_explain_nothing(host, minor):
     text = SKIPPING.replace("BAD", "[0, 1, 2]")

@@ -53,6 +53,24 @@ def test_faulty_case(host, torch_python, case):
     assert report.gaps == []
 
 
+# What each finding's fix says, as a change to the program.
+FIXES = {
+    "cpu_index.py": ("self.table(token_ids)", 'self.table(token_ids.to("cuda:0"))'),
+    "cpu_accumulator.py": ("total += step_loss", "total = total + step_loss"),
+    "physical_ids.py": ("device_ids=wanted", "device_ids=list(range(6))"),
+    "which_gpu_is_full.py": ("range(40)", "range(20)"),
+    "replica_lengths.py": ("keep == 0", "keep[..., :longest] == 0"),
+    "unsplit_state.py": ("1, self.batch,", "1, turns.size(0),"),
+}
+
+
+@pytest.mark.parametrize("case", in_matrix_except(FIXES, "cpu_accumulator.py", "unsplit_state.py"))
+def test_the_fix_works(host, case):
+    text = (CASES / case).read_text()
+    assert FIXES[case][0] in text
+    host.diagnose(TORCH13, host.script(text.replace(*FIXES[case])), machine=FAULTS[case][0], status=0).assert_silent()
+
+
 def test_healthy_replicas(host, torch_python):
     report = host.diagnose(torch_python, CASES / "healthy_replicas.py", status=0)
     report.assert_silent()
