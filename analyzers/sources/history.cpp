@@ -63,7 +63,7 @@ std::vector<int64_t> times_of_returns(const Trace& trace, const wire::Loop& loop
         (event.flags & (wire::kInsideNccl | wire::kCaptured | wire::kReplayed)) != 0)
       continue;
     const uint64_t order = wire::order_of(event.site), head = wire::order_of(loop.head);
-    if (later_order == head && order >= head && wire::is_same_call(head, order) == (loop.is_one_call != 0))
+    if (later_order == head && order >= head && wire::is_same_call(loop.head, event.site) == (loop.is_one_call != 0))
       times.push_back(trace.time_ns(later_ticks));
     std::tie(later_order, later_ticks) = std::pair(order, event.begin);
   }

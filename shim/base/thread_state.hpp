@@ -29,7 +29,7 @@ struct ThreadState {
   const void* context;
   const void* nested_kernel;   // The driver's handle for the kernel that a runtime call is launching.
   const void* refused_kernel;  // Of the thread's last launch that failed.
-  uint64_t last_work_site;
+  wire::Site last_work_site;
   uint64_t work_count;
   wire::Loop* last_loop;
   uint64_t exception_in_flight;  // Stands for the one that was recorded last.

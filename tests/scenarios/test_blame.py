@@ -108,7 +108,9 @@ def test_a_kernel_that_never_ends_keeps_its_rank_from_a_collective(host, work):
         w.wait(), step(w)
     """
     report = hanging(host, 3, text, machine="--kernel endless:hang:gpu=1")
-    finding = report.first("stalled-kernel", culprits=[1], line=fault_line(host), severity="warning")
+    # A graph's kernel is placed where it was captured.
+    line = fault_line(host) - ("graph" in work)
+    finding = report.first("stalled-kernel", "endless", culprits=[1], line=line, severity="warning")
     assert outcome(report, finding) == ("probable", [0, 2], "running")
 
 

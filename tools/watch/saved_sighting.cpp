@@ -104,6 +104,7 @@ class Decoder {
     }
     return result;
   }
+  bool has_more() const { return !rest_.empty(); }
   bool ran_out() const { return ran_out_; }
 
  private:
@@ -131,10 +132,11 @@ std::optional<SightedProcess> decode(std::string_view bytes, uint64_t nonce) {
     thread.python = decoder.frames(thread_head.frame_count);
     sighting.threads.push_back(std::move(thread));
   }
+  if (decoder.has_more() && !sighting.threads.empty())
+    sighting.threads.front().occupation = decoder.value<Occupation>();
+  if (decoder.has_more())
+    sighting.exception = {decoder.text(), decoder.text(), decoder.frames(decoder.value<uint32_t>())};
   if (decoder.ran_out()) return std::nullopt;
-  if (!sighting.threads.empty()) sighting.threads.front().occupation = decoder.value<Occupation>();
-  SightedException exception{decoder.text(), decoder.text(), decoder.frames(decoder.value<uint32_t>())};
-  if (!decoder.ran_out()) sighting.exception = std::move(exception);
   return sighting;
 }
 

@@ -1,6 +1,8 @@
 // Definitions that sum up what a process did again and again. They are updated in place, and so outlive the rings.
 #pragma once
 
+#include <algorithm>
+
 #include "tracer/format/definitions.hpp"
 #include "tracer/values/operation_kind.hpp"
 
@@ -21,13 +23,15 @@ struct Passes : Typed<Type::kPasses> {
   uint64_t began[kTimedPasses];  // Pass n, from zero, is at n % kTimedPasses.
 };
 
-// Sites get rising ids as a program first comes to them. So work at a site that is not above the one before means that
-// the thread has gone back, to the head of a loop.
-constexpr uint64_t order_of(Site site) { return uint64_t{site.python} << 32 | site.native; }
+// Frames get rising ids as a program first comes to them, so the newer of a site's two dates it. Work at a site that is
+// not above the one before means that the thread has gone back, to the head of a loop.
+constexpr uint64_t order_of(Site site) {
+  return uint64_t{std::max(site.python, site.native)} << 32 | std::min(site.python, site.native);
+}
 
 // A call from Python may launch several kernels, each from another native site.
-constexpr bool is_same_call(uint64_t order, uint64_t other) {
-  return order >> 32 != 0 ? order >> 32 == other >> 32 : order == other;
+constexpr bool is_same_call(Site one, Site other) {
+  return one.python == other.python && (one.python != 0 || one.native == other.native);
 }
 
 struct Loop : Typed<Type::kLoop> {
