@@ -219,7 +219,8 @@ Mismatch mismatch_at(const Analysis& analysis, std::vector<Members> sides, uint6
       sides.size() == 2 ? first_shifted_pair(analysis.locator, *sides[0].front(), *sides[1].front(), noticed) : noticed;
   // Members whose evidence does not reach back that far cannot stand for their side.
   for (Members& side : sides)
-    std::ranges::stable_partition(side, [&](const Member* member) { return member->collective(sequence) != nullptr; });
+    std::stable_partition(side.begin(), side.end(),
+                          [&](const Member* member) { return member->collective(sequence) != nullptr; });
   Finding finding{.data = {{"sequence", sequence}}};
   finding.evidence = {fmt::format("collective {} on {}{}", sequence,
                                   communicator_name(analysis.locator, *sides[0].front()->communicator),

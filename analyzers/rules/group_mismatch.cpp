@@ -74,8 +74,7 @@ const Group* uncounted_group(const Claim& ahead, const Claim& behind) {
   return found != ahead.group ? found : nullptr;
 }
 
-Finding describe_conflict(const Analysis& analysis, Conflict conflict) {
-  auto& [one, other] = conflict;
+Finding describe_conflict(const Analysis& analysis, Claim one, Claim other) {
   if (other.group->size < one.group->size || uncounted_group(other, one) != nullptr) std::swap(one, other);
   const Group* extra = one.group->key == other.group->key ? one.group : uncounted_group(one, other);
   Finding finding{.fix = std::string(kFix),
@@ -111,7 +110,7 @@ bool is_in_trouble(const Analysis& analysis) {
 std::optional<Finding> check_keys(const Analysis& analysis, const World& world) {
   const std::optional<Conflict> conflict = find_conflict(world);
   if (!conflict) return std::nullopt;
-  Finding finding = describe_conflict(analysis, *conflict);
+  Finding finding = describe_conflict(analysis, conflict->one, conflict->other);
   if (!is_in_trouble(analysis)) {
     // Groups that were split off have then got other members than they were meant to, and work on without complaint.
     const auto has_wrong_size = [](const Claim& claim) {

@@ -59,7 +59,7 @@ FIXES = {
     "cpu_accumulator.py": ("total += step_loss", "total = total + step_loss"),
     "physical_ids.py": ("device_ids=wanted", "device_ids=list(range(6))"),
     "which_gpu_is_full.py": ("range(40)", "range(20)"),
-    "replica_lengths.py": ("keep == 0", "keep[..., :longest] == 0"),
+    "replica_lengths.py": ("int(lengths.cpu().max())", "keep.size(-1)"),
     "unsplit_state.py": ("1, self.batch,", "1, turns.size(0),"),
 }
 

@@ -57,7 +57,7 @@ def test_mismatch_while_hanging_and_after_sigkill(host, fault, phrase, text, pyt
 @pytest.mark.matrix
 def test_timeouts_fold_into_the_mismatch(host):
     process = torchrun(host, 2, RANKS, "count", TIMEOUT_S=10, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=100)
-    outcome(host, process, 1).first("collective-mismatch", "no majority", culprits=[])
+    outcome(host, process, 1).first("collective-mismatch", "did otherwise at this point", culprits=[1])
 
 
 @pytest.mark.matrix
@@ -94,14 +94,7 @@ def test_healthy_fsdp(host):
         ("uneven", "ddp", "collective-mismatch", 1, "backward", ""),
         ("uneven", "fsdp", "collective-mismatch", 1, "forward", ""),
         ("lone-barrier", "fsdp", "collective-mismatch", 0, "lone-barrier", ""),
-        (
-            "skipped-step",
-            "ddp",
-            "collective-mismatch",
-            1,
-            "total",
-            f"distributed_faults.py:{line_of(MORE, 'at: caught')}",
-        ),
+        ("skipped-step", "ddp", "collective-mismatch", 1, "caught", "rank 1 caught OutOfMemoryError"),
         ("opposite-orders", "ddp", "deadlock", 2, "opposite-orders", ""),
     ],
 )

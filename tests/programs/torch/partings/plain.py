@@ -106,7 +106,9 @@ def members_only_then_barrier():
 
 def own_group_first():
     for ranks in sorted([[0, 1], [1, 2]], key=lambda ranks: rank not in ranks):
-        dist.new_group(ranks)  # at: own_group_first
+        group = dist.new_group(ranks)  # at: own_group_first
+        if rank in ranks:
+            dist.all_reduce(batch(), group=group)
     dist.barrier()
 
 
