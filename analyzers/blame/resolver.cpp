@@ -81,9 +81,9 @@ class Resolver {
   }
 
   static std::optional<uint64_t> step_of(const Finding& finding) {
-    const auto& [incidents, standstills] = finding.explains;
+    const std::vector<const Incident*>& incidents = finding.explains.incidents;
     const Process* process = finding.place.process;
-    if (process == nullptr || (incidents.empty() && standstills.empty())) return std::nullopt;
+    if (process == nullptr || (incidents.empty() && finding.explains.standstills.empty())) return std::nullopt;
     const auto own = std::ranges::find_if(
         process->incidents, [&](const Incident& incident) { return std::ranges::count(incidents, &incident) != 0; });
     return gputrace::step_of(*process, finding.place.site, own != process->incidents.end() ? own->time_ns : kAtTheEnd);
