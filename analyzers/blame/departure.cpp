@@ -119,7 +119,11 @@ Departure find_departure(Locator& locator, const std::vector<Side>& sides, size_
   const Sides in_handler = singled_out_against_others(sides, [](const Party& party, const Party&) {
     return exception_in_flight(*party.process, *party.operation) != nullptr;
   });
-  if (!in_handler.empty()) return {Ground::kInHandler, in_handler, true};
+  if (!in_handler.empty()) {
+    // An ordinary handler may be the program's usual way, while another side is the one that strayed.
+    const Party& party = sides[in_handler.front()].front();
+    return {Ground::kInHandler, in_handler, is_tidying_up(Path(locator, *party.process, party.operation->site))};
+  }
 
   std::vector<Conduct> conducts;
   conducts.reserve(sides.size());

@@ -29,12 +29,6 @@ bool has_stepped_between(const Process& process, int64_t after_ns, int64_t befor
                              [&](int64_t step_ns) { return step_ns > after_ns && step_ns < before_ns; });
 }
 
-bool is_tidying_up(const Path& path) {
-  return std::ranges::count(path.frames, "__exit__", &Frame::function) != 0 ||
-         std::ranges::any_of(path.blocks(),
-                             [](const Path::Block& block) { return block.lines.kind == BlockKind::kCleanUp; });
-}
-
 // The lines of the handler's function that it leaves out: the rest of the `try`, or of the loop around it.
 std::optional<SourceBlock> lines_left_out(const std::vector<SourceBlock>& blocks, int raised_at) {
   const auto attempt = std::ranges::find_if(blocks, [](const SourceBlock& block) {
@@ -70,6 +64,12 @@ uint64_t times_caught_at(const Process& process, const Frame& handler, std::stri
 }
 
 }  // namespace
+
+bool is_tidying_up(const Path& path) {
+  return std::ranges::count(path.frames, "__exit__", &Frame::function) != 0 ||
+         std::ranges::any_of(path.blocks(),
+                             [](const Path::Block& block) { return block.lines.kind == BlockKind::kCleanUp; });
+}
 
 const Exception* exception_in_flight(const Process& process, const Operation& operation) {
   const Exception* exception = operation.in_handler ? latest_in_flight(process, operation.called_ns) : nullptr;

@@ -6,6 +6,9 @@
 
 namespace gputrace {
 
+// It is in a `finally`, an `__exit__`, or a handler that ends by raising or exiting.
+bool is_tidying_up(const Path& path);
+
 // The exception that the process was handling at that call, if it was raised in the present step.
 const Exception* exception_in_flight(const Process& process, const Operation& operation);
 
