@@ -28,6 +28,21 @@ bool holds_up(const Process& process, const Wait& wait, const Member& member) {
   return progress == process.progress_ns.end() || progress->second < wait.since_ns + kPassingWait;
 }
 
+// When the last rank called the last of the collectives that the wait stands behind, by the process's own clock.
+int64_t last_arrival_ns(const Process& process, const Wait& wait) {
+  int64_t latest_ns = 0;
+  for (const size_t index : wait.batches) {
+    const auto& [id, operation] = process.batches[index].items.front();
+    const Member* member = process.member(id);
+    if (member == nullptr || is_transfer(operation.kind)) continue;
+    for (const Member* other : member->communicator->members) {
+      if (const Operation* own = other->collective(operation.sequence))
+        latest_ns = std::max(latest_ns, job_time(*other->process, own->called_ns) - process.clock_offset_ns);
+    }
+  }
+  return latest_ns;
+}
+
 }  // namespace
 
 WaitGraph::WaitGraph(const Job& job) : job_(job), gatherings_(std::make_unique<Gatherings>(job)) {
@@ -75,6 +90,10 @@ WaitGraph::Thread WaitGraph::thread_of(const Process& process, const Wait& wait)
     if (!gatherings_->of(batch).empty()) thread.batches.push_back(&batch);
   }
   std::ranges::reverse(thread.batches);
+  // Other ranks saw its collectives finish. What was queued behind those could not start before all had come.
+  if (thread.batches.empty() && !wait.kernels.empty())
+    thread.waiter.waited_ns -= std::clamp(last_arrival_ns(process, wait) - wait.since_ns, int64_t{0},
+                                          std::max<int64_t>(thread.waiter.waited_ns, 0));
   const auto is_of_transfers = [](const Batch* batch) { return is_transfer(batch->items.front().operation.kind); };
   thread.is_for_transfers = !thread.batches.empty() && std::ranges::all_of(thread.batches, is_of_transfers);
   // A thread that listens for a message holds nothing up while the others work.

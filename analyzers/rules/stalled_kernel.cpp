@@ -14,6 +14,25 @@ bool is_behind_a_kernel(const Analysis& analysis, const Stall& stall) {
          !may_wait_for_untraced(analysis, stall);
 }
 
+// A rank that aborts a communicator lets its peers' collectives end, after which only kernels seem to be in their way.
+// That is no stall where a rank's absence is why it gave up.
+bool was_released_by_a_peer(const Analysis& analysis, const Stall& stall) {
+  const Process& process = *stall.waiter.process;
+  const Wait& wait = *stall.waiter.wait;
+  if (wait.is_open && !process.ended()) return false;
+  const int64_t ended_ns = job_time(process, wait.since_ns + length_of(analysis.job, process, wait));
+  const auto has_just_aborted = [&](const Member* peer) {
+    return peer->process != &process && peer->state == MemberState::kAborted &&
+           std::abs(job_time(*peer->process, peer->closed_ns) - ended_ns) < kLongWait;
+  };
+  const bool follows_an_abort = std::ranges::any_of(process.members, [&](const Member& member) {
+    return std::ranges::any_of(member.communicator->members, has_just_aborted);
+  });
+  return follows_an_abort && std::ranges::any_of(analysis.waits.absentees(), [&](const Absentee& absentee) {
+           return absentee.process != &process && absentee.is_certain && absentee.held_up_for_long;
+         });
+}
+
 void list_kernels(const Analysis& analysis, const Stall& stall, Finding& finding) {
   constexpr size_t kMostRows = 8;
   const Process& process = *stall.waiter.process;
@@ -74,7 +93,7 @@ Findings check(const Analysis& analysis) {
   // Of a process's waits, the one with the fewest kernels in doubt says most.
   std::map<const Process*, const Stall*> by_process;
   for (const Stall& stall : analysis.waits.stalls()) {
-    if (!is_behind_a_kernel(analysis, stall)) continue;
+    if (!is_behind_a_kernel(analysis, stall) || was_released_by_a_peer(analysis, stall)) continue;
     const auto doubt = [](const Stall& one) { return std::pair(one.kernels.empty(), one.kernels.size()); };
     const Stall*& best = by_process[stall.waiter.process];
     if (best == nullptr || doubt(stall) < doubt(*best)) best = &stall;

@@ -529,7 +529,9 @@ class Replay {
       if (gave_up_ == nullptr || open.wait.failed) continue;
       open.wait.abandoned = true;
       if (open.wait.is_open) open.wait.seen_ns = end_ns();
-      open.wait.is_open = false;
+      // An abort waits for work that is queued behind another communicator's, and so can hang as well.
+      const bool abort_hangs = !gave_up_->returned() && process_.state == State::kRunning;
+      open.wait.is_open &= abort_hangs && open.wait.grip == Grip::kBlocked;
     }
     return waits;
   }

@@ -33,14 +33,15 @@ class Job:
     culprit: int
     victims: list
     ending: str
-    status: int
+    statuses: list
     options: list = field(default_factory=list)
     around: list = field(default_factory=list)
 
-    def run(self, host, twin, status):
+    def run(self, host, twin, statuses):
         size = len(self.victims) + 1
         command = [*self.around, GPUTRACE, "run", *self.options, "--", *self.launcher, JOBS / self.script, twin]
-        result = host.run(*command, machine=f"--gpu A100:80:32:{size}", preload=None, status=status, **VARIABLES)
+        result = host.run(*command, machine=f"--gpu A100:80:32:{size}", preload=None, **VARIABLES)
+        assert result.returncode in statuses, result.stderr
         # Ray's actors may outlive their driver for a moment.
         host.wait_until(lambda: host.report()["run"]["ending"] != "running", pause=0.3)
         report = host.report()
@@ -48,11 +49,12 @@ class Job:
         return result, report
 
 
-DDP = Job("ddp.py", torchrun(TORCH, 2), "dead-rank", 1, [0], "failed", 1)
-FSDP = Job("fsdp_tensor_parallel.py", torchrun(TORCH, 4), "missing-rank", 3, [0, 1, 2], "hung", 1)
-PIPELINE = Job("pipeline.py", torchrun(TORCH, 2), "missing-rank", 0, [1], "hung", 124, HANG_TIMEOUT)
-DEEPSPEED = Job("deepspeed_zero3.py", torchrun(FRAMEWORKS, 2), "missing-rank", 1, [0], "hung", 124, HANG_TIMEOUT)
-RAY = Job("ray_actors.py", [FRAMEWORKS], "missing-rank", 1, [0], "hung", 124, HANG_TIMEOUT, ONLY_LOOPBACK)
+DDP = Job("ddp.py", torchrun(TORCH, 2), "dead-rank", 1, [0], "failed", [1])
+# PyTorch aborts one communicator at a time, and the first can wait for good for work that stands behind the second's.
+FSDP = Job("fsdp_tensor_parallel.py", torchrun(TORCH, 4), "missing-rank", 3, [0, 1, 2], "hung", [1, 124], HANG_TIMEOUT)
+PIPELINE = Job("pipeline.py", torchrun(TORCH, 2), "missing-rank", 0, [1], "hung", [124], HANG_TIMEOUT)
+DEEPSPEED = Job("deepspeed_zero3.py", torchrun(FRAMEWORKS, 2), "missing-rank", 1, [0], "hung", [124], HANG_TIMEOUT)
+RAY = Job("ray_actors.py", [FRAMEWORKS], "missing-rank", 1, [0], "hung", [124], HANG_TIMEOUT, ONLY_LOOPBACK)
 every_job = pytest.mark.parametrize(
     "job",
     [DDP, FSDP, PIPELINE, *(pytest.param(job, marks=pytest.mark.matrix) for job in (DEEPSPEED, RAY))],
@@ -62,7 +64,7 @@ every_job = pytest.mark.parametrize(
 
 @every_job
 def test_the_healthy_twin_is_silent(host, job):
-    result, report = job.run(host, "healthy", status=0)
+    result, report = job.run(host, "healthy", [0])
     report.assert_silent()
     assert report["run"]["ending"] == "succeeded"
     assert "error[" not in result.stderr and "warning[" not in result.stderr
@@ -70,7 +72,7 @@ def test_the_healthy_twin_is_silent(host, job):
 
 @every_job
 def test_the_first_finding_names_the_fault(host, job):
-    result, report = job.run(host, "faulty", job.status)
+    result, report = job.run(host, "faulty", job.statuses)
     finding = report.first(job.rule, culprits=[job.culprit])
     assert (finding["victim_ranks"], report["run"]["ending"]) == (job.victims, job.ending)
     assert f"error[{job.rule}]" in result.stderr

@@ -1,7 +1,7 @@
 """FSDP2 over tensor parallelism on four ranks, for torchrun.
 
 With 'faulty', rank 3 is stuck loading a batch. Rank 0 shares neither group with it, and waits for those that do.
-PyTorch's watchdog ends the job.
+PyTorch's watchdog gives up on it.
 """
 
 import datetime
