@@ -20,6 +20,23 @@ void ignore_suspension(Job& job) {
   }
 }
 
+void gather_hosts(Job& job) {
+  const auto append = [](auto& to, const auto& from) { to.insert(to.end(), from.begin(), from.end()); };
+  for (const auto& process : job.processes) {
+    HostEvidence& host = job.hosts[process->host];
+    append(host.samples, process->host_evidence.samples);
+    append(host.links, process->host_evidence.links);
+    append(host.health, process->host_evidence.health);
+    append(host.events, process->host_evidence.events);
+  }
+  for (auto& [name, host] : job.hosts) {
+    std::ranges::stable_sort(host.samples, {}, &HostSample::time_ns);
+    std::ranges::stable_sort(host.links, {}, &Link::seen_ns);
+    std::ranges::stable_sort(host.health, {}, &GpuHealth::time_ns);
+    std::ranges::stable_sort(host.events, {}, &KernelEvent::time_ns);
+  }
+}
+
 }  // namespace
 
 Job assemble_job(std::vector<std::unique_ptr<Process>> processes) {
@@ -43,6 +60,7 @@ Job assemble_job(std::vector<std::unique_ptr<Process>> processes) {
     }
   }
   ignore_suspension(job);
+  gather_hosts(job);
   find_incidents(job);
   for (const auto& process : job.processes) complete_waits(job, *process);
   decide_fates(job);

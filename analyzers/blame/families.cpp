@@ -68,6 +68,7 @@ class Families {
 void link_families(Job& job) {
   const Families families(job);
   for (const auto& process : job.processes) {
+    process->is_launcher |= process->is_wrapper;
     std::map<int, std::vector<ChildEvent>> events_by_pid;
     for (const ChildEvent& event : process->child_events) events_by_pid[event.pid].push_back(event);
     for (const auto& [pid, events] : events_by_pid) {

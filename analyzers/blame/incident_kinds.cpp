@@ -68,6 +68,10 @@ bool trapped_after_waiting(const Process& process, const Incident& incident) {
 }
 
 Kind kind_of(const Job& job, const Process& process, const Incident& incident) {
+  // NCCL calls every bad InfiniBand completion a remote error, and some releases call a peer's end a system error.
+  if (incident.nccl_cause == Meaning::kPeerClosed || incident.nccl_cause == Meaning::kConnectionRefused)
+    return Kind::kLostPeer;
+  if (incident.nccl_cause == Meaning::kLocalProtection) return Kind::kOwn;
   if (incident.nccl_returned(nccl_result::kRemoteError)) return Kind::kLostPeer;
   if (incident.nccl_returned(nccl_result::kTimeout) || trapped_after_waiting(process, incident)) return Kind::kTimeout;
   if (incident.nccl_returned(nccl_result::kSystemError) || (incident.call != nullptr && !incident.call->is_nccl()))

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "analyzers/blame/detective.hpp"
+#include "analyzers/blame/nccl_words.hpp"
 #include "analyzers/blame/steps.hpp"
 #include "analyzers/knowledge/installed_code.hpp"
 
@@ -171,6 +172,7 @@ void find_incidents(Job& job) {
   adopt_relayed_failures(job);
   for (const auto& process : job.processes) {
     for (Incident& incident : process->incidents) {
+      add_nccl_words(*process, incident);
       if (is_nobodys_concern(*process, incident)) incident.kind = Incident::Kind::kSecondHand;
     }
   }

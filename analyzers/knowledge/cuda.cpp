@@ -22,9 +22,7 @@ std::span<const Sign> cuda_signs() {
       {kAboutGpuWork, kMessage, "kernel"},
       {kForked, kMessage, "initialization error"},
 
-      {kGpuLost, kDriverLog, "fallen off the bus"},
-      {kGpuLost, kDriverLog, "gpu is lost"},
-      {kGpuLost, kDriverLog, "uncorrectable"},
+      {kUncorrectable, kDriverLog, "uncorrectable"},
 
       {kInGpuLibrary, kLibrary, "libcuda.so"},
       {kInGpuLibrary, kLibrary, "libcudart"},

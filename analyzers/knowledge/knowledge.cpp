@@ -122,9 +122,10 @@ void explain(const Stacks& stacks, Exception& exception) {
     reading.read(Field::kType, exception.type).read(Field::kMessage, exception.message);
     reading.read(Field::kFirstLine, first_line).read_stack(stacks, exception.site);
     exception.devices = devices_named(first_line);
-    exception.missing_symbol = word_after(exception.message, {"undefined symbol: "}, 400);
+    exception.missing_symbol = word_after(exception.message, {"undefined symbol: ", ": symbol "}, 400);
     // NCCL names the other end in its messages, which frameworks quote: "... remote peer node3<51234>".
-    exception.peer = word_after(exception.message, {"remote peer ", "from peer ", "Connect to ", "connect to "}, 80);
+    exception.peer = word_after(
+        exception.message, {"remote peer ", "from peer ", "Connect to ", "connect to ", "recv from ", "send to "}, 80);
   }
   exception.meanings = reading.meanings();
   if (exception.means(Meaning::kBeyondLimit)) exception.excess = excess_in(exception.message);
@@ -139,6 +140,7 @@ void Knowledge::apply(Process& process) {
   process.meanings =
       Reading().read(Field::kProgram, process.program).read_stack(process.stacks, {0, first_site.python}).meanings();
   for (Exception& exception : process.exceptions) explain(process.stacks, exception);
+  for (Exception& message : process.nccl_messages) explain(process.stacks, message);
   for (auto& [id, kernel] : process.kernels) {
     const auto [known, is_new] = of_kernels_.try_emplace(kernel.name);
     if (is_new) known->second = Reading().read(Field::kKernelName, kernel.name).meanings();

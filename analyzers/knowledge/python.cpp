@@ -20,6 +20,19 @@ std::span<const Sign> python_signs() {
       {kConnectionLost, kMessage, "connection reset"},
       {kConnectionLost, kMessage, "broken pipe"},
 
+      {kAboutFile, kFirstLine, "[errno "},
+      {kDiskFull, kMessage, "no space left on device"},
+      {kDiskFull, kMessage, "disk quota exceeded"},
+      {kOutOfSharedMemory, kMessage, "no space left on device", "/dev/shm"},
+      {kTooManyFiles, kMessage, "too many open files"},
+      // What a process that can take no more descriptors makes of those that it is sent.
+      {kTooManyFiles, kMessage, "received 0 items of ancdata"},
+      {kOutOfHostMemory, kType, "memoryerror"},
+      never(kOutOfHostMemory, kType, "outofmemoryerror"),
+      {kOutOfHostMemory, kMessage, "std::bad_alloc"},
+      {kOutOfHostMemory, kFirstLine, "[errno 12]"},
+      {kChildDied, kType, "brokenprocesspool"},
+
       {kAboutShapes, kMessage, "size"},
       {kAboutShapes, kMessage, "shape"},
       {kAboutShapes, kMessage, "dimension"},

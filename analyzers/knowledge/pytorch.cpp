@@ -39,6 +39,15 @@ std::span<const Sign> pytorch_signs() {
       {kAboutCapture, kFirstLine, "during cuda graph capture"},
       {kToHostArray, kMessage, "to numpy"},
 
+      {kOutOfSharedMemory, kMessage, "file </torch_", "no space left on device"},
+      {kOutOfSharedMemory, kMessage, "unable to write to file </torch_"},
+      {kOutOfHostMemory, kMessage, "defaultcpuallocator: can't allocate memory"},
+      {kWriteFailed, kMessage, "pytorchstreamwriter failed writing"},
+      {kWriteFailed, kMessage, "inline_container.cc", "unexpected pos"},
+      {kChildDied, kMessage, "dataloader worker (pid", "is killed by signal"},
+      {kChildDied, kMessage, "dataloader worker (pid", "exited unexpectedly"},
+      {kBusError, kMessage, "is killed by signal: bus error"},
+
       {kInOptimizer, kAnyFrame, "/optim/"},
       {kInReplica, kAnyFrame, "parallel_apply.py:"},
       {kInReplicaGather, kAnyFrame, "data_parallel.py:gather"},

@@ -87,6 +87,7 @@ struct Call {
     uint64_t size = 0;
     int16_t device = kNoDevice;
     Memory kind = Memory::kUnknown;
+    uint64_t address = 0;
   };
   struct Copy {
     uint64_t size = 0;

@@ -32,6 +32,8 @@ enum class Raised : uint8_t {
   kAbort,
   kDriverLog,  // No exception, but a message of the driver.
   kInFlight,   // A Python exception whose handler, `finally` or `__exit__` the thread was still in.
+  kNcclMessage,
+  kStaleNcclMessage,  // It had been there already when a communicator came up well.
 };
 
 // What a kernel needs more of than the GPU has.
@@ -86,6 +88,8 @@ struct Incident {
   const Call* noticed_at = nullptr;        // Where a left-over error came to light.
   const Process* relayed_by = nullptr;     // Another process that failed because of it,
   const Exception* relayed_as = nullptr;   // and that one's exception.
+  const Exception* nccl_said = nullptr;    // NCCL's last error, unless it is older than the failure or does not fit it.
+  std::optional<Meaning> nccl_cause;       // What that says, if it is known.
   bool call_is_certain = true;
   bool relayed = false;  // Another process failed because of it.
   bool was_only_printed = false;

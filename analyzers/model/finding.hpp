@@ -10,6 +10,8 @@ namespace gputrace {
 // Proven means that no other explanation fits the evidence.
 enum class Confidence { kProven, kProbable };
 enum class Category { kCode, kConfig, kHardware, kNetwork, kUnknown };
+// What an operator, or a scheduler, should do about a finding. The last two need evidence from the hardware.
+enum class Action { kNone, kFixJob, kRestart, kResetGpu, kDrainNode };
 
 inline Confidence proven_if(bool certain) { return certain ? Confidence::kProven : Confidence::kProbable; }
 
@@ -68,6 +70,7 @@ struct Finding {
   std::vector<std::string> evidence;
   std::vector<std::vector<std::string>> table;  // The first row is the heading.
   std::string fix;
+  std::optional<Action> action;  // If the rule leaves it out, action_of decides.
   Facts data;
   std::vector<Culprit> culprits;
   Place place;
@@ -94,6 +97,20 @@ struct Finding {
     return processes;
   }
 };
+
+// A wait that may yet end calls for nothing. Where nothing shows the job to be at fault, it is worth another try.
+inline Action action_of(const Finding& finding) {
+  if (finding.action) return *finding.action;
+  const bool may_yet_end = finding.severity == Severity::kWarning && !finding.explains.standstills.empty();
+  if (finding.severity == Severity::kNote || may_yet_end) return Action::kNone;
+  const bool is_the_jobs = finding.category == Category::kCode || finding.category == Category::kConfig;
+  return is_the_jobs ? Action::kFixJob : Action::kRestart;
+}
+
+inline std::string_view action_name(Action action) {
+  constexpr std::string_view kNames[] = {"none", "fix-job", "restart", "reset-gpu", "drain-node"};
+  return kNames[static_cast<size_t>(action)];
+}
 
 using Findings = std::vector<Finding>;
 

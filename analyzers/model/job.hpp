@@ -30,6 +30,7 @@ struct Job {
   std::deque<Communicator> communicators;           // Oldest first.
   std::vector<World> worlds;                        // Oldest first; none if the job has no ranks.
   std::set<std::string, std::less<>> used_gpus;     // The UUIDs of those that any process worked on.
+  std::map<std::string, HostEvidence> hosts;        // One for each process's host.
   int64_t last_seen_ns = 0;
   bool all_ended = true;  // Launchers apart.
   Stop stop = Stop::kNone;
@@ -42,6 +43,7 @@ struct Job {
   }
   // The step that all of its training ranks have reached; without any, that of its other loops.
   std::optional<uint64_t> step() const;
+  const HostEvidence& host_of(const Process& process) const { return hosts.at(process.host); }
   bool was_timed_out() const { return stop == Stop::kHangTimeout || stop == Stop::kStallTimeout; }
 };
 

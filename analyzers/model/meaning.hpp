@@ -1,6 +1,7 @@
 // What a message, a stack or a name is known to mean. The tables in knowledge/ assign these, and rules only read them.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 
 namespace gputrace {
@@ -24,16 +25,50 @@ enum class Meaning : uint8_t {
   kConnectionLost,
   kBetweenRanks,  // It comes from NCCL, Gloo or the store.
   kFromGlooOrStore,
-  kInterrupted,  // The process was asked to stop.
-  kExitRequest,  // The program's own way to exit.
-  kPassedOn,     // It reports another process's failure.
-  kGpuLost,      // Of a message of the driver.
+  kInterrupted,    // The process was asked to stop.
+  kExitRequest,    // The program's own way to exit.
+  kPassedOn,       // It reports another process's failure.
+  kUncorrectable,  // Of a message of the driver.
   kCpuTensorInCollective,
   kUnreducedGradients,
   kMissingArgument,
   kAboutCapture,
   kBeyondLimit,  // A kernel needs more than the GPU has.
   kEndsIteration,
+  kAboutFile,
+  kAboutNccl,  // It reports a failed call of NCCL's.
+  kDiskFull,
+  kWriteFailed,
+  kOutOfSharedMemory,
+  kOutOfHostMemory,
+  kTooManyFiles,
+  kChildDied,
+  kBusError,
+
+  // Of NCCL's last error, also where a framework quotes it.
+  kSegmentNotMade,  // Of shared memory, as are the next two.
+  kSegmentRemoved,
+  kSegmentNotAttached,
+  kRegistrationRefused,  // Of memory, by an InfiniBand adapter, as is the next.
+  kGpuNotRegistered,
+  kNoInterface,
+  kCannotConnect,
+  kConnectionRefused,
+  kPeerClosed,
+  kRetriesExceeded,  // An InfiniBand completion's status, as are the next three.
+  kLocalProtection,
+  kFlushed,
+  kBadCompletion,
+  kAdapterEvent,
+  kBadGid,
+  kRailsApart,
+  kMixedAdapters,
+  kFabricManager,
+  kImex,
+  kPeerAccessFailed,
+  kMixedVersions,
+  kSizesDiffer,
+  kNcclOutOfGpuMemory,
 
   // Of a stack.
   kInHostCollective,  // Gloo or the store, unless a CUDA or NCCL call is in progress too.
@@ -61,13 +96,12 @@ enum class Meaning : uint8_t {
 
 class Meanings {
  public:
-  bool has(Meaning meaning) const { return (bits_ >> static_cast<int>(meaning) & 1) != 0; }
-  void add(Meaning meaning) { bits_ |= uint64_t{1} << static_cast<int>(meaning); }
-  void remove(Meaning meaning) { bits_ &= ~(uint64_t{1} << static_cast<int>(meaning)); }
+  bool has(Meaning meaning) const { return bits_[static_cast<size_t>(meaning)]; }
+  void add(Meaning meaning) { bits_[static_cast<size_t>(meaning)] = true; }
+  void remove(Meaning meaning) { bits_[static_cast<size_t>(meaning)] = false; }
 
  private:
-  static_assert(static_cast<int>(Meaning::kCount) <= 64);
-  uint64_t bits_ = 0;
+  std::bitset<static_cast<size_t>(Meaning::kCount)> bits_;
 };
 
 }  // namespace gputrace

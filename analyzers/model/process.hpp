@@ -7,6 +7,7 @@
 #include "analyzers/model/devices.hpp"
 #include "analyzers/model/failures.hpp"
 #include "analyzers/model/history.hpp"
+#include "analyzers/model/host.hpp"
 #include "analyzers/model/stacks.hpp"
 #include "analyzers/model/waits.hpp"
 #include "tracer/values/source_block.hpp"
@@ -111,6 +112,9 @@ struct Process {
   std::optional<int64_t> ended_ns;
   std::vector<ChildEvent> child_events;
 
+  bool is_wrapper = false;  // It is `gputrace run`.
+  HostEvidence host_evidence;
+
   bool called_gpu = false;
   bool forked_after_start = false;
   std::optional<CudaStart> started;
@@ -129,6 +133,7 @@ struct Process {
   std::map<uint16_t, std::string> call_names;
   std::vector<Call> calls;  // Oldest first: the newest ones, those that failed, and the first of each kind.
   std::vector<Exception> exceptions;
+  std::vector<Exception> nccl_messages;  // Its last error at each failure.
   uint64_t launch_count = 0;
   uint64_t graph_launch_count = 0;
   uint64_t collective_count = 0;

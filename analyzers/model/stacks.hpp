@@ -12,8 +12,11 @@ namespace gputrace {
 
 struct Library {
   std::string path;
-  std::string build_id;  // Empty if it has none.
-  int version = 0;       // Of a CUDA runtime or NCCL that the job called.
+  std::string build_id;    // Empty if it has none.
+  int version = 0;         // Of a CUDA runtime or NCCL that the job called.
+  std::string first_user;  // The path of the library that brought it in, if that is known.
+  bool was_preloaded = false;
+  bool is_on_library_path = false;
 };
 
 struct NativeFrame {

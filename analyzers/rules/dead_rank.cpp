@@ -2,6 +2,7 @@
 #include <csignal>
 
 #include "analyzers/blame/incident_kinds.hpp"
+#include "analyzers/blame/nccl_words.hpp"
 #include "analyzers/blame/reasons.hpp"
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/absentees.hpp"
@@ -21,7 +22,7 @@ bool has_peers(const Job& job, const Process& process) {
 // A transport error is the network's fault, not the rank's.
 bool has_failed(const Process& process) {
   const Incident* failure = process.own_failure();
-  return failure != nullptr && !failure->nccl_returned(nccl_result::kSystemError);
+  return failure != nullptr && !is_of_transport(*failure);
 }
 
 // What tells one cause from another. Ranks that raised the same exception may still end in different ways.
@@ -64,7 +65,7 @@ Finding describe_death(const Analysis& analysis, const Process& process) {
   } else if (process.signal.value_or(SIGKILL) == SIGKILL && !process.exit_code &&
              (incident == nullptr || incident->is_only_an_ending())) {
     finding.category = Category::kUnknown;
-    finding.fix = advice_on_kill(process);
+    finding.fix = advice_on_kill(analysis.job, process);
   }
   return finding;
 }

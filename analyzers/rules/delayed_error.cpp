@@ -1,4 +1,5 @@
 #include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/gpu_events.hpp"
 #include "analyzers/rules/shared/suspects.hpp"
 
 namespace gputrace {
@@ -44,6 +45,11 @@ Finding fault_of_kernel(const Analysis& analysis, const Failing& failing) {
       single
           ? "check that kernel's indices, sizes and pointers; compute-sanitizer finds the exact access"
           : "run with CUDA_LAUNCH_BLOCKING=1 to single out the kernel, then under compute-sanitizer to find the access";
+  if (call.result == cuda_result::kContained)
+    finding.evidence.emplace_back("a bad access to another GPU's memory over NVLink gives this error");
+  if (call.result == cuda_result::kTensorMemoryLeak)
+    finding.fix = "make the kernel free all of its tensor memory before it ends";
+  add_circumstances_of_fault(analysis, failing, finding);
   return about(failing, finding, ordinal);
 }
 
@@ -52,6 +58,8 @@ Findings check(const Analysis& analysis) {
   for (const Failing& failing : analysis.own_incidents()) {
     const Call* call = failing.incident.call;
     if (call == nullptr || call->is_nccl() || call->result == cuda_result::kAssert) continue;
+    // These two come from outside the program's kernels.
+    if (call->result == cuda_result::kMpsClientTerminated || call->result == cuda_result::kExternalDevice) continue;
     if (cuda_result::is_sticky(call->result)) found.push_back(fault_of_kernel(analysis, failing));
     // A launch that failed, whenever that was noticed, has a cause that other rules can name.
     else if (failing.incident.noticed_at != nullptr && call->kind != CallKind::kLaunch)
@@ -66,10 +74,12 @@ extern const Rule kDelayedError{
     .name = "delayed-error",
     .meaning =
         "An error was reported on an innocent line. Either an earlier kernel faulted, which poisons every later call, "
-        "or an earlier call failed and nobody cleared its error.",
+        "or an earlier call failed and nobody cleared its error. Xids of the application's kind go with the suspects, "
+        "and an Xid 31's address is placed among the allocations. An error that failing hardware or another MPS client "
+        "can give as well is only probable.",
     .example = "A kernel writes out of bounds, and \"illegal memory access\" appears at the next copy to the CPU.",
     .fix = "Look at the launches that the finding lists; CUDA_LAUNCH_BLOCKING=1 narrows them to one.",
-    .data = "result, noticed_at, suspects: kernel, location, launches, in_graph",
+    .data = "result, noticed_at, xids, fault_address, suspects: kernel, location, launches, in_graph",
     .depth = Depth::kEarlierWork,
     .check = check};
 

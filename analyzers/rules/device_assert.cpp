@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/gpu_events.hpp"
 #include "analyzers/rules/shared/suspects.hpp"
 
 namespace gputrace {
@@ -38,6 +39,7 @@ Findings check(const Analysis& analysis) {
     finding.fix =
         fmt::format("check the values that go in: labels below the number of classes, indices within the table{}",
                     suspects.size() == 1 ? "" : "; CUDA_LAUNCH_BLOCKING=1 proves which kernel it is");
+    add_circumstances_of_fault(analysis, failing, finding);
     found.push_back(about(failing, finding, ordinal));
   }
   return found;
@@ -53,7 +55,7 @@ extern const Rule kDeviceAssert{
         "that checks indices or labels.",
     .example = "A label equals the number of classes in cross_entropy, and the error appears at loss.item().",
     .fix = "Check indices and labels against their ranges.",
-    .data = "suspects: kernel, location, launches, in_graph",
+    .data = "xids, suspects: kernel, location, launches, in_graph",
     .depth = Depth::kEarlierWork,
     .needs_history = false,
     .check = check};

@@ -4,12 +4,6 @@
 namespace gputrace {
 namespace {
 
-bool is_driver_problem(int32_t result) {
-  return result == cuda_result::kInsufficientDriver || result == cuda_result::kStubLibrary ||
-         result == cuda_result::kDriverMismatch || result == cuda_result::kCompatUnsupported ||
-         result == cuda_result::kCallNeedsNewerDriver;
-}
-
 Finding describe_problem(const CudaStart& start, int32_t result) {
   Finding finding{.category = Category::kConfig, .merge_key = fmt::format("{}/{}", result, start.driver_version)};
   const std::string release = start.driver_release.empty() ? "" : ' ' + start.driver_release;
@@ -48,9 +42,9 @@ Findings check(const Analysis& analysis) {
   for (const auto& process : analysis.job.processes) {
     const Incident* incident = own_incident(*process);
     const bool call_says_so = incident != nullptr && incident->call != nullptr && !incident->call->is_nccl() &&
-                              is_driver_problem(incident->call->result);
-    const bool never_started =
-        !process->started && process->failed_start && is_driver_problem(process->failed_start->result);
+                              cuda_result::is_about_driver_version(incident->call->result);
+    const bool never_started = !process->started && process->failed_start &&
+                               cuda_result::is_about_driver_version(process->failed_start->result);
     if ((!call_says_so && !never_started) || process->start() == nullptr) continue;
     const CudaStart& start = process->failed_start ? *process->failed_start : *process->start();
     Finding finding = describe_problem(start, call_says_so ? incident->call->result : start.result);

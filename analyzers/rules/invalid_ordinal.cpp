@@ -11,7 +11,7 @@ Findings check(const Analysis& analysis) {
   for (const Failing& failing : analysis.own_incidents()) {
     const Process& process = failing.process;
     const std::optional<BadOrdinal> bad = bad_ordinal(failing);
-    if (!bad) continue;
+    if (!bad || process.device_count() == 0) continue;
     const int count = process.device_count();
     const bool has_mask = process.start()->mask.has_value();
     const std::string mask = first_line(process.start()->mask.value_or(""), 60);
@@ -19,13 +19,7 @@ Findings check(const Analysis& analysis) {
     const std::string valid = count == 1 ? "0" : fmt::format("0-{}", count - 1);
     const auto meant = std::find_if(process.devices.begin(), process.devices.end(),
                                     [&](const Device& device) { return device.smi_index == bad->ordinal; });
-    if (count == 0) {
-      finding.summary =
-          has_mask ? fmt::format("the program needs a GPU, but CUDA_VISIBLE_DEVICES=\"{}\" hides all of them", mask)
-                   : "the program needs a GPU, but the driver shows none";
-      finding.fix = has_mask ? "unset CUDA_VISIBLE_DEVICES, or list the GPUs to use in it"
-                             : "check nvidia-smi; ask the scheduler for a GPU, or start the container with --gpus all";
-    } else if (has_mask && meant != process.devices.end()) {
+    if (has_mask && meant != process.devices.end()) {
       std::vector<int> indices;
       for (const Device& device : process.devices) indices.push_back(device.smi_index);
       finding.summary = fmt::format("device id {} does not exist: CUDA_VISIBLE_DEVICES={} renumbers {} {} as {}",
@@ -52,7 +46,7 @@ Findings check(const Analysis& analysis) {
       }
     }
     finding.data = {
-        {"ordinal", count != 0 ? Fact::Value(int64_t{bad->ordinal}) : Fact::Value()},
+        {"ordinal", bad->ordinal},
         {"device_count", count},
         {"mask", process.start()->mask},
         {"probably_meant", meant != process.devices.end() ? Fact::Value(int64_t{meant->ordinal}) : Fact::Value()}};

@@ -20,11 +20,38 @@ Libraries copies_of(const Process& process, std::string_view prefix) {
   return copies;
 }
 
+// The start of its file's name.
 std::string_view library_that_defines(std::string_view symbol) {
-  if (symbol.starts_with("nccl")) return "libnccl";
-  if (symbol.starts_with("cuda") || symbol.starts_with("__cuda")) return "libcudart";
-  if (symbol.starts_with("__nv")) return "libnvJitLink";
-  return symbol.starts_with("cu") ? "libcu" : "";
+  constexpr std::pair<std::string_view, std::string_view> kPrefixes[] = {{"nccl", "libnccl"},
+                                                                         {"cuda", "libcudart"},
+                                                                         {"__cuda", "libcudart"},
+                                                                         {"__nv", "libnvJitLink"},
+                                                                         {"cublasLt", "libcublasLt."},
+                                                                         {"cublas", "libcublas."},
+                                                                         {"cudnn", "libcudnn"},
+                                                                         {"cufft", "libcufft"},
+                                                                         {"cuFile", "libcufile"},
+                                                                         {"cupti", "libcupti"},
+                                                                         {"curand", "libcurand"},
+                                                                         {"cusolver", "libcusolver"},
+                                                                         {"cusparseLt", "libcusparseLt."},
+                                                                         {"cusparse", "libcusparse."},
+                                                                         {"cutensor", "libcutensor"},
+                                                                         {"cu", "libcuda."}};
+  for (const auto& [start, library] : kPrefixes) {
+    if (symbol.starts_with(start)) return library;
+  }
+  return "";
+}
+
+void add_origin(const Library& library, Finding& finding) {
+  std::vector<std::string> reasons;
+  if (library.was_preloaded) reasons.emplace_back("LD_PRELOAD names it");
+  if (library.is_on_library_path) reasons.emplace_back("its folder is in LD_LIBRARY_PATH");
+  if (!library.first_user.empty()) reasons.push_back(fmt::format("it was first loaded for {}", library.first_user));
+  if (!reasons.empty()) finding.evidence.push_back(fmt::format("how that copy came in: {}", join(reasons, ", and ")));
+  if (!library.was_preloaded && !library.is_on_library_path && !library.first_user.empty())
+    finding.fix += "; if another package brought it in, import the framework first, or upgrade that package";
 }
 
 std::vector<std::string> describe_copies(const Libraries& copies) {
@@ -84,6 +111,14 @@ void check_process(const Failing& failing, Findings& found) {
     finding.summary = fmt::format("{} lacks {}, so it is probably not the copy that the program was built for",
                                   base_name(copies.front().path), symbol);
     finding.evidence.push_back(first_line(incident.message()));
+  } else if (incident.nccl_cause == Meaning::kMixedVersions) {
+    copies = copies_of(process, "libnccl");
+    return found.push_back(
+        about(failing, {.category = Category::kConfig,
+                        .summary = "the ranks run different versions of NCCL, which refuse to work together",
+                        .evidence = {fmt::format("NCCL's last error: {}", first_line(incident.nccl_said->message))},
+                        .fix = "give all ranks the same environment or container image",
+                        .data = {{"libraries", describe_copies(copies)}}}));
   } else if (incident.call != nullptr) {
     const Call& call = *incident.call;
     const bool foreign_handle = call.is_nccl() ? call.result == nccl_result::kInvalidArgument
@@ -98,6 +133,7 @@ void check_process(const Failing& failing, Findings& found) {
   }
   finding.evidence.push_back(fmt::format("loaded: {}", join(describe_copies(copies), ", ", 4)));
   finding.fix = kKeepOneCopy;
+  add_origin(copies.front(), finding);
   finding.data = {{"libraries", describe_copies(copies)}};
   found.push_back(about(failing, finding));
 }
@@ -116,6 +152,7 @@ void check_imports(const Analysis& analysis, const Process& process, Findings& f
   finding.evidence.push_back(fmt::format("without gputrace, {} would have failed with \"undefined symbol: {}\"",
                                          missing.was_called ? "this call" : "loading it", missing.symbol));
   if (!copies.empty()) finding.evidence.push_back(fmt::format("loaded: {}", join(describe_copies(copies), ", ", 4)));
+  if (!copies.empty()) add_origin(copies.front(), finding);
   finding.culprits.push_back({&process});
   finding.data = {{"libraries", describe_copies(copies)}};
   finding.merge_key = missing.symbol;

@@ -9,8 +9,14 @@ namespace gputrace {
 namespace {
 
 // The entries of a mask that would have selected this GPU.
-bool selects(std::string_view entry, const Device& device) {
-  return entry == fmt::format("{}", device.smi_index) || (entry.size() > 4 && device.uuid.starts_with(entry));
+bool selects(const Process& process, std::string_view entry, const Device& device) {
+  // CUDA's numbers need not be nvidia-smi's, and the mask that it did read says what they are.
+  const std::optional<std::string>& mask = process.start()->mask;
+  const std::vector<std::string> read = read_mask(mask.value_or(""), process.physical).meant;
+  const bool is_its_number = mask ? device.ordinal < std::ssize(read) && read[device.ordinal] == entry
+                                  : entry == std::to_string(device.ordinal);
+  return is_its_number || entry == std::to_string(device.smi_index) ||
+         (entry.size() > 4 && device.uuid.starts_with(entry));
 }
 
 // An ordinal that the process used, and that the late value would have made another GPU.
@@ -22,7 +28,7 @@ std::optional<int> misplaced_ordinal(const Process& process, std::string_view na
     const bool as_meant = name == "CUDA_DEVICE_ORDER" ? value != "PCI_BUS_ID" || process.start()->mask ||
                                                             device.smi_index < 0 || device.smi_index == device.ordinal
                                                       : static_cast<size_t>(device.ordinal) < meant.size() &&
-                                                            selects(meant[device.ordinal], device);
+                                                            selects(process, meant[device.ordinal], device);
     if (!as_meant) return device.ordinal;
   }
   return std::nullopt;

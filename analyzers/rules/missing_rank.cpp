@@ -4,6 +4,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/absentees.hpp"
 #include "analyzers/rules/shared/suspects.hpp"
+#include "analyzers/rules/shared/unstarted_ranks.hpp"
 
 namespace gputrace {
 namespace {
@@ -285,6 +286,7 @@ std::optional<Finding> absence_out_of_sight(const Analysis& analysis) {
 }
 
 Findings check(const Analysis& analysis) {
+  if (auto unstarted = unstarted_ranks(analysis)) return {std::move(*unstarted)};
   Findings found;
   const std::vector<Absentee> roots = living_roots(analysis);
   if (!roots.empty()) found.push_back(absence_of(analysis, roots));
@@ -300,7 +302,8 @@ extern const Rule kMissingRank{
         "The others wait for a rank that is alive, but somewhere else. Waits are followed across communicators, Gloo "
         "and kernels that wait for their peers, to the rank at their root. After 5 s this is a warning, since the rank "
         "may yet arrive, and it stays one if the job is stopped from outside. A timeout makes it an error. If the rank "
-        "is one of several, or left no trace, nobody is accused.",
+        "is one of several, or left no trace, nobody is accused. Under Slurm, it says if fewer tasks were started than "
+        "the job waits for.",
     .example = "Rank 0 alone runs a long validation or hangs in its data loader, while the others wait in all_reduce.",
     .fix = "Look at what that rank does after the line where it was last seen.",
     .data = "last_seen_at, busy (absent if unknown), waiting_ranks",

@@ -1,18 +1,27 @@
 #include <algorithm>
 
+#include "analyzers/blame/nccl_words.hpp"
 #include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/addresses.hpp"
+#include "analyzers/rules/shared/transport_causes.hpp"
 
 namespace gputrace {
 namespace {
 
-std::vector<Failing> failures_with(const Job& job, int32_t result) {
-  std::vector<Failing> failures;
+// The most telling first: a cause before its aftermath, a rank's own error before a lost peer, and then by time.
+std::vector<const Incident*> failures_of_transport(const Job& job, std::map<const Incident*, const Process*>& owners) {
+  std::vector<const Incident*> failures;
   for (const auto& process : job.processes) {
     for (const Incident& incident : process->incidents) {
-      if (incident.nccl_returned(result) && incident.kind != Incident::Kind::kSecondHand)
-        failures.push_back({*process, incident});
+      if (!is_of_transport(incident) || incident.kind == Incident::Kind::kSecondHand) continue;
+      failures.push_back(&incident);
+      owners[&incident] = process.get();
     }
   }
+  std::ranges::stable_sort(failures, {}, [&](const Incident* incident) {
+    return std::tuple(transport_cause(*incident).is_aftermath, incident->kind != Incident::Kind::kOwn,
+                      job_time(*owners.at(incident), incident->time_ns));
+  });
   return failures;
 }
 
@@ -25,51 +34,96 @@ bool follows_a_departure(const Job& job, const Failing& failing) {
   });
 }
 
-Findings check(const Analysis& analysis) {
-  const std::vector<Failing> own = failures_with(analysis.job, nccl_result::kSystemError);
-  const std::vector<Failing> remote = failures_with(analysis.job, nccl_result::kRemoteError);
-  const std::vector<Failing>& leading = own.empty() ? remote : own;
-  if (leading.empty()) return {};
-  const Failing& first = *std::ranges::min_element(
-      leading, {}, [](const Failing& one) { return job_time(one.process, one.incident.time_ns); });
-  const auto& [process, incident] = first;
-  if (incident.kind != Incident::Kind::kOwn && follows_a_departure(analysis.job, first)) return {};
+// A peer whose end nobody recorded may have died first.
+bool sees_all_peers(const Job& job) {
+  return std::ranges::all_of(job.worlds, &World::complete) &&
+         std::ranges::none_of(job.processes, [](const auto& other) {
+           return other->rank && (other->fate == Fate::kVanished || other->fate == Fate::kUnknown);
+         });
+}
 
-  const bool is_own = incident.kind == Incident::Kind::kOwn;
-  // A peer whose end nobody recorded may have died first.
-  const bool sees_all_peers = std::ranges::all_of(analysis.job.worlds, &World::complete) &&
-                              std::ranges::none_of(analysis.job.processes, [](const auto& other) {
-                                return other->rank && (other->fate == Fate::kVanished || other->fate == Fate::kUnknown);
-                              });
-  Finding finding{.severity = incident.severity,
-                  .confidence = proven_if(is_own && sees_all_peers && leading.size() == 1),
-                  .category = Category::kNetwork,
-                  .place = {&process, incident.site()}};
+void add_peer(const Job& job, const Failing& failing, const TransportCause& cause, Finding& finding) {
+  const Incident& incident = failing.incident;
+  const Exception* words = incident.nccl_said != nullptr ? incident.nccl_said : incident.failure();
+  const std::string address = words != nullptr ? words->peer : "";
+  const Peer peer = find_peer(job, failing.process, address);
+  finding.data.emplace_back("peer", address.empty() ? Fact::Value() : Fact::Value(address));
+  finding.data.emplace_back("peer_host", peer.host.empty() ? Fact::Value() : Fact::Value(peer.host));
+  finding.data.emplace_back("peer_ranks", ranks_of(peer.ranks));
+  if (address.empty()) return;
+  finding.summary += peer.ranks.empty()
+                         ? fmt::format("; the peer is {}", address)
+                         : fmt::format("; the peer is {}{} on {} ({})", peer.ranks.size() > 1 ? "one of " : "",
+                                       names_of(peer.ranks), peer.host, address);
+  const auto wrong = cause.name == "unreachable" ? wrong_interface(job, failing.process, address) : std::nullopt;
+  if (!wrong) return;
+  finding.evidence.push_back(wrong->reason);
+  finding.category = Category::kConfig;
+  finding.action = Action::kFixJob;
+  finding.culprits.clear();
+  finding.fix =
+      wrong->better.empty()
+          ? "set NCCL_SOCKET_IFNAME on every host to an interface on a network that they share"
+          : fmt::format("set NCCL_SOCKET_IFNAME={} on every host; that network is one that they share", wrong->better);
+  std::ranges::find(finding.data, "cause", &Fact::name)->value = std::string("wrong-interface");
+}
+
+void add_words(const Failing& failing, const TransportCause& cause, Finding& finding) {
+  const auto& [process, incident] = failing;
+  if (incident.call != nullptr)
+    finding.evidence.push_back(
+        fmt::format("{} gave {}", describe(process, *incident.call), result_name(*incident.call)));
+  if (const Exception* said = incident.nccl_said; said != nullptr && !said->message.empty()) {
+    constexpr std::string_view kQuoted = "Last error:\n";
+    const size_t quoted = said->message.find(kQuoted);
+    const std::string_view text =
+        quoted != std::string::npos ? slice(said->message, quoted + kQuoted.size()) : said->message;
+    finding.evidence.push_back(fmt::format(
+        "NCCL's last error{}: {}", incident.nccl_cause ? "" : ", which may be an older one", first_line(text, 300)));
+  }
+  const std::vector<std::string> settings = transport_settings(process);
+  finding.evidence.push_back(settings.empty() ? "no NCCL transport variable is set"
+                                              : fmt::format("NCCL settings: {}", join(settings)));
+  if (const std::string interfaces = interfaces_of(process);
+      (cause.name == "no-interface" || cause.name == "unreachable") && !interfaces.empty())
+    finding.evidence.push_back(fmt::format("{} has {}", process.host, interfaces));
+  finding.data.emplace_back("settings", settings);
+}
+
+Findings check(const Analysis& analysis) {
+  std::map<const Incident*, const Process*> owners;
+  const std::vector<const Incident*> failures = failures_of_transport(analysis.job, owners);
+  if (failures.empty()) return {};
+  const Failing first{*owners.at(failures.front()), *failures.front()};
+  const TransportCause& cause = transport_cause(first.incident);
+  const bool is_own = first.incident.kind == Incident::Kind::kOwn;
+  if (!is_own && follows_a_departure(analysis.job, first)) return {};
+
+  Finding finding{
+      .severity = first.incident.severity,
+      .category = cause.category,
+      .fix = std::string(cause.fix),
+      .action = cause.action,
+      .data = {{"cause", cause.name},
+               {"host", first.process.host},
+               {"result", first.incident.call != nullptr ? std::optional(first.incident.call->result) : std::nullopt}},
+      .place = {&first.process, first.incident.site()}};
   Processes affected;
-  for (const Failing& failing : leading) {
-    affected.push_back(&failing.process);
+  for (const Incident* incident : failures) {
+    if (&transport_cause(*incident) != &cause || incident->kind != first.incident.kind) continue;
+    affected.push_back(owners.at(incident));
     // The end that reports a remote error is not the one where it happened.
-    if (is_own && failing.incident.kind == Incident::Kind::kOwn) finding.culprits.push_back({&failing.process});
-    finding.explains.incidents.push_back(&failing.incident);
+    if (is_own && cause.is_local) finding.culprits.push_back({affected.back()});
+    finding.explains.incidents.push_back(incident);
   }
   if (finding.severity == Severity::kError) finding.explains.standstills = affected;
-  const std::string peer = incident.failure() != nullptr ? incident.failure()->peer : "";
-  const std::vector<std::string> settings = transport_settings(process);
-  finding.summary = is_own ? fmt::format("NCCL's transport failed on {} ({}){}", names_of(affected), process.host,
-                                         peer.empty() ? "" : ", talking to " + peer)
-                           : fmt::format("{} lost the connection to {}, probably through the network",
-                                         names_of(affected), peer.empty() ? "another rank" : peer);
-  finding.evidence = {
-      fmt::format("{} gave {}", describe(process, *incident.call), result_name(*incident.call)),
-      settings.empty() ? "no NCCL transport variable is set" : fmt::format("NCCL settings: {}", join(settings))};
-  finding.fix = fmt::format(
-      "check the links, NCCL_SOCKET_IFNAME and the size of /dev/shm on {}; NCCL_DEBUG=WARN shows the system call that "
-      "failed",
-      process.host);
-  finding.data = {{"host", process.host},
-                  {"peer", peer.empty() ? Fact::Value() : Fact::Value(peer)},
-                  {"result", incident.call->result},
-                  {"settings", settings}};
+  const bool is_plain = cause.category == Category::kConfig;
+  finding.confidence = proven_if(is_own && (is_plain || (sees_all_peers(analysis.job) && affected.size() == 1)));
+  finding.summary = fmt::format("NCCL on {} ({}) {}", names_of(affected), first.process.host, cause.what);
+  add_words(first, cause, finding);
+  add_peer(analysis.job, first, cause, finding);
+  if (const auto downed = finding.category == Category::kNetwork ? downed_link(analysis.job) : std::nullopt)
+    blame_link(analysis.job, *downed, finding);
   return {finding};
 }
 
@@ -78,12 +132,19 @@ Findings check(const Analysis& analysis) {
 extern const Rule kNetworkError{
     .name = "network-error",
     .meaning =
-        "NCCL reported a system or remote error, no rank's death or timeout explains it, and the job did not go on "
-        "with "
-        "a new communicator. The category is `network`. A rank that only saw the other end go is not accused.",
-    .example = "An InfiniBand link flaps, and one rank gets ncclRemoteError.",
-    .fix = "Check the network and shared memory on the host that the finding names.",
-    .data = "host, peer, result, settings, waiting_ranks",
+        "NCCL could not set up its transport, or lost it; no rank's death or timeout explains that, and the job did "
+        "not go on with a new communicator. The cause comes from NCCL's last error and from what was seen of the "
+        "hosts' "
+        "interfaces and ports. The category is `config` for a setting, `network` for a connection, and `hardware` for "
+        "a "
+        "port that is down. A rank that only saw the other end go is not accused.",
+    .example = "NCCL_SOCKET_IFNAME names an interface that one host lacks, or an InfiniBand link flaps.",
+    .fix = "It depends on the cause, which the finding names.",
+    .data =
+        "cause (no-interface, wrong-interface, unreachable, peer-closed, shared-memory, shared-memory-removed, "
+        "registration, gpu-direct, ib-retries, ib-completion, ib-adapter, ib-address, ib-rails, mixed-adapters, "
+        "fabric-manager, imex, peer-access, sizes or unknown), host, peer, peer_host, peer_ranks, result, settings, "
+        "waiting_ranks; for a port that went down, port and gpu_uuid",
     .depth = Depth::kTransport,
     .needs_history = false,
     .check = check};

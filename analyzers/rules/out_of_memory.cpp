@@ -34,7 +34,11 @@ Findings check(const Analysis& analysis) {
     finding.summary = fmt::format("{} ran out of memory: {}", gpu_name(process, shortage->ordinal), shortage->shares());
     if (shortage->requested != 0)
       finding.evidence.push_back(fmt::format("the request that failed was for {}", byte_size(shortage->requested)));
-    if (failing.incident.call == nullptr)
+    const bool is_nccls = failing.incident.nccl_cause == Meaning::kNcclOutOfGpuMemory ||
+                          (failing.incident.call != nullptr && failing.incident.call->inside_nccl);
+    if (is_nccls)
+      finding.evidence.emplace_back("it was NCCL that asked, and it cannot use what a framework keeps in its cache");
+    else if (failing.incident.call == nullptr)
       finding.evidence.push_back(
           fmt::format("the framework refused it without asking CUDA: {}", first_line(failing.incident.message(), 120)));
     if (!shortage->holders.empty()) finding.evidence.push_back(join(shortage->holders, "; ", 4));
@@ -49,6 +53,10 @@ Findings check(const Analysis& analysis) {
       finding.fix = "this one request is larger than the whole GPU; check the size or shape that it was computed from";
     else if (shortage->others_matter())
       finding.fix = "choose a free GPU with CUDA_VISIBLE_DEVICES (see nvidia-smi), or stop the other process";
+    else if (is_nccls)
+      finding.fix =
+          "leave NCCL room: make the process groups and run one collective on each before the model fills the GPU, or "
+          "call torch.cuda.empty_cache() first";
     else
       finding.fix =
           "use a smaller batch or model, or let go of what is no longer needed, such as tensors kept in a list";

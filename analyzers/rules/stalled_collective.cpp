@@ -2,6 +2,7 @@
 
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/absentees.hpp"
+#include "analyzers/rules/shared/addresses.hpp"
 
 namespace gputrace {
 namespace {
@@ -114,6 +115,17 @@ void list_unfinished_kernels(const Jam& jam, Finding& finding) {
         fmt::format("not seen to finish on {}: {}", names_of(owners), join(names, ", ", kMostShown)));
 }
 
+// Nothing has ever passed between these GPUs, which share a host and have no NVLink.
+bool is_first_use_of_pcie(const Gathering& gathering) {
+  if (gathering.communicator == nullptr || !gathering.communicator->complete()) return false;
+  const Party& first = gathering.parties.front();
+  const bool is_first = first.operation != nullptr ? first.operation->sequence == 1 : gathering.kind == Kind::kCreation;
+  return is_first && std::ranges::all_of(gathering.communicator->members, [&](const Member* member) {
+           return member->process->host == first.process->host &&
+                  std::ranges::none_of(member->process->host_evidence.health, &GpuHealth::has_nvlink);
+         });
+}
+
 // Returns the name of a kernel that may be the reason instead, if there is one.
 std::optional<std::string> blame_transport(const Analysis& analysis, const Jam& jam, Finding& finding) {
   const Process* owner = nullptr;
@@ -142,6 +154,16 @@ std::optional<std::string> blame_transport(const Analysis& analysis, const Jam& 
   finding.fix =
       "run with NCCL_DEBUG=INFO to see the transport; try NCCL_P2P_DISABLE=1 within a node, and check "
       "NCCL_SOCKET_IFNAME and NCCL_IB_HCA between nodes";
+  if (is_first_use_of_pcie(*jam.gathering)) {
+    const Process& process = *jam.waiters.front().process;
+    finding.evidence.push_back(
+        fmt::format("it is the first use of this communicator, whose GPUs are all on {}, with no NVLink in sight{}",
+                    process.host, process.host_evidence.has(kHasIommu) ? "; the IOMMU is on" : ""));
+    finding.fix =
+        "try NCCL_P2P_DISABLE=1; if the job then runs, PCIe ACS or the IOMMU is blocking peer-to-peer transfers, so "
+        "have "
+        "ACS switched off, or boot with iommu=pt";
+  }
   if (work == nullptr) return std::nullopt;
   list_unfinished_kernels(jam, finding);
   finding.fix =
@@ -214,6 +236,8 @@ Findings check(const Analysis& analysis) {
                       first.operation != nullptr ? job_time(*first.process, first.operation->called_ns) : INT64_MAX);
   });
   Finding finding = describe_jam(analysis, head, timed_out);
+  if (const auto downed = timed_out && finding.category != Category::kCode ? downed_link(analysis.job) : std::nullopt)
+    blame_link(analysis.job, *downed, finding);
   finding.explains.standstills = stuck;
   return {finding};
 }
@@ -231,7 +255,7 @@ extern const Rule kStalledCollective{
         "It is a warning until a timeout ends the wait.",
     .example = "PCIe peer-to-peer is broken by an IOMMU setting, so the first all_reduce hangs on all ranks.",
     .fix = "Check the kernel that the finding names, or the transport with NCCL_DEBUG=INFO.",
-    .data = "sequence, kernel, settings, waiting_ranks",
+    .data = "sequence, kernel, settings, waiting_ranks; for a port that went down, host, port and gpu_uuid",
     .depth = Depth::kStall,
     .means_hang = true,
     .check = check};

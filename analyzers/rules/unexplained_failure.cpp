@@ -44,7 +44,10 @@ bool is_one_of_several_unseen_deaths(const Job& job, const Process& process) {
 Finding describe_incident(const Analysis& analysis, const Failing& failing) {
   const auto& [process, incident] = failing;
   const Exception* failure = incident.failure();
-  Finding finding{.category = incident.exception != nullptr ? Category::kCode : Category::kUnknown};
+  const bool may_be_the_machines =
+      incident.call != nullptr && !incident.call->is_nccl() && cuda_result::may_be_the_machines(incident.call->result);
+  Finding finding{.category =
+                      incident.exception != nullptr && !may_be_the_machines ? Category::kCode : Category::kUnknown};
   std::vector<std::string> facts;
   if (failure != nullptr) facts.push_back(describe(*failure));
   if (incident.call != nullptr) facts.push_back(outcome_of(process, *incident.call));
@@ -62,8 +65,10 @@ Finding describe_incident(const Analysis& analysis, const Failing& failing) {
   add_traceback(analysis, failing, finding);
   const std::optional<Frame> frame = analysis.locator.location(*finding.place.process, finding.place.site);
   if (shows_last_call && frame) finding.evidence.emplace_back("the place shown is that of its last CUDA or NCCL call");
-  finding.fix =
-      incident.is_only_an_ending() && process.signal == SIGKILL ? advice_on_kill(process) : where_to_start(frame);
+  finding.fix = incident.is_only_an_ending() && process.signal == SIGKILL ? advice_on_kill(analysis.job, process)
+                                                                          : where_to_start(frame);
+  if (incident.nccl_said != nullptr && !incident.nccl_said->message.empty())
+    finding.evidence.push_back(fmt::format("NCCL's last error: {}", first_line(incident.nccl_said->message)));
   add_driver_log(process, incident.time_ns, finding);
   add_last_calls(analysis, process, incident.time_ns, finding);
   finding.data = {{"type", failure != nullptr ? Fact::Value(failure->type) : Fact::Value()},

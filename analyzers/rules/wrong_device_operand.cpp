@@ -54,9 +54,13 @@ void check_launch(const Analysis& analysis, const Process& process, const Call& 
   const bool reads_host_memory = process.device(device) == nullptr || process.device(device)->reads_pageable;
 
   const auto is_pointer = [&](const Operand& operand) {
-    return operand.is_whole_parameter &&
-           (operand.parameter >= types.size() ||
-            contains(slice(types[operand.parameter], types[operand.parameter].rfind('>') + 1), "*"));
+    if (operand.parameter < types.size())
+      return operand.is_whole_parameter &&
+             contains(slice(types[operand.parameter], types[operand.parameter].rfind('>') + 1), "*");
+    // A kernel with a C name has no types, and a program that is linked at a fixed address has its heap among the
+    // sizes.
+    constexpr uint64_t kBeyondSizes = uint64_t{1} << 40;
+    return operand.is_whole_parameter && (operand.kind != Memory::kPageable || operand.address >= kBeyondSizes);
   };
   // A host address that the kernel never follows does no harm, and integers can look like one.
   const auto counts = [&](const Operand& operand) {

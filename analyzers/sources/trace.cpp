@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "analyzers/sources/history.hpp"
+#include "analyzers/sources/host.hpp"
 #include "analyzers/sources/replay.hpp"
 #include "analyzers/sources/snapshot.hpp"
 #include "analyzers/sources/trace_limits.hpp"
@@ -39,6 +40,7 @@ void read_state(const Trace& trace, Process& process) {
     process.state = State::kRunning;
   }
   if (trace.header.ending != wire::Ending::kNone) process.ended_ns = process.last_seen_ns;
+  process.is_wrapper = trace.has(wire::kIsWrapper);
   process.called_gpu = trace.has(wire::kUsedGpu);
   process.forked_after_start = trace.has(wire::kForkedAfterInit);
 
@@ -188,7 +190,12 @@ std::unique_ptr<Process> import_trace(Trace trace, const ImportBudget& budget) {
   read_memory(trace, process);
   count_work(trace, process);
   import_history(trace, process);
-  for (const Failure& failure : trace.failures) process.exceptions.push_back(exception_of(trace, failure));
+  process.host_evidence = import_host(trace);
+  for (const Failure& failure : trace.failures) {
+    const bool is_nccls = failure.head.kind == wire::FailureKind::kNcclMessage ||
+                          failure.head.kind == wire::FailureKind::kStaleNcclMessage;
+    (is_nccls ? process.nccl_messages : process.exceptions).push_back(exception_of(trace, failure));
+  }
   for (const auto& record : trace.all<wire::Communicator>()) {
     process.members.push_back(member_of(trace, record));
     process.collective_count += record.collectives;

@@ -65,7 +65,7 @@ decltype(Call::details) details_of(const Trace& trace, const Event& event) {
   if (event.kind == Kind::kModuleLoad) return Call::Launch{.module = event.payload<wire::ModuleLoad>().module};
   if (event.kind == Kind::kAllocate || event.kind == Kind::kFree) {
     const auto& block = event.payload<wire::Block>();
-    return Call::Block{block.size, block.device, block.kind};
+    return Call::Block{block.size, block.device, block.kind, block.address};
   }
   if (event.kind == Kind::kCopy || event.kind == Kind::kFill) {
     const auto& copy = event.payload<wire::Copy>();
@@ -119,6 +119,13 @@ void read_stacks(const Trace& trace, Stacks& stacks) {
     stacks.libraries[library.id] = {std::string(slice(library.tail, 0, limits::kFrameText)),
                                     std::string(slice(build_id, 0, library.build_id_size)),
                                     static_cast<int>(library.version)};
+  }
+  for (const auto& origin : trace.all<wire::LibraryOrigin>()) {
+    const auto library = stacks.libraries.find(origin.library), user = stacks.libraries.find(origin.first_user);
+    if (library == stacks.libraries.end()) continue;
+    if (user != stacks.libraries.end()) library->second.first_user = user->second.path;
+    library->second.was_preloaded = origin.reason == wire::LoadReason::kPreloaded;
+    library->second.is_on_library_path = origin.reason == wire::LoadReason::kLibraryPath;
   }
   std::unordered_map<wire::Id, uint32_t> texts;
   const auto text = [&](wire::Id id) {
@@ -176,7 +183,7 @@ Device device_of(const wire::Device& device) {
 }
 
 Exception exception_of(const Trace& trace, const Failure& failure) {
-  static_assert(static_cast<int>(Raised::kInFlight) == static_cast<int>(wire::FailureKind::kInFlight));
+  static_assert(static_cast<int>(Raised::kStaleNcclMessage) == static_cast<int>(wire::FailureKind::kStaleNcclMessage));
   static_assert(static_cast<int>(Value::Kind::kIntegers) == static_cast<int>(wire::ValueKind::kIntegers));
   Exception exception{static_cast<Raised>(failure.head.kind),
                       failure.head.thread,

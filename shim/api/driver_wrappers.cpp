@@ -21,6 +21,10 @@ struct Row;
   WRAP(__COUNTER__, name##suffix, name, version, false, __VA_ARGS__)
 #define DRIVER_PT(name, version, suffix, variant, ...) \
   DRIVER(name, version, suffix, __VA_ARGS__) WRAP(__COUNTER__, name##suffix##variant, name, version, true, __VA_ARGS__)
+#define DRIVER_NEWER(name, version, suffix, ...) WRAP(__COUNTER__, name##suffix, name, version, false, __VA_ARGS__)
+#define DRIVER_NEWER_PT(name, version, suffix, variant, ...) \
+  DRIVER_NEWER(name, version, suffix, __VA_ARGS__)           \
+  WRAP(__COUNTER__, name##suffix##variant, name, version, true, __VA_ARGS__)
 #include "shim/api/table.def"
 
 std::span<const Api> driver_apis() { return describe_rows<Row>(std::make_integer_sequence<int, __COUNTER__>()); }

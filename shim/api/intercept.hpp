@@ -14,6 +14,7 @@
 #include "shim/cuda/devices.hpp"
 #include "shim/cuda/machine.hpp"
 #include "shim/cupti/subscription.hpp"
+#include "shim/nccl/last_error.hpp"
 #include "tracer/writer/settings.hpp"
 
 namespace gputrace::shim {
@@ -35,9 +36,13 @@ struct Checked {
     Note().persist();
     add_physical_gpus();
   }
-  if (call.entry.library() == Library::kNccl) return;
+  if (call.entry.library() == Library::kNccl) {
+    if (call.failed()) note_nccl_failure(call);
+    return;
+  }
   if (!session.cuda_ready && note_initialisation(call)) start_cupti(setting("GPUTRACE_CUPTI"));
   note_if_out_of_memory(call);
+  if (session.cuda_ready && cuda_result::may_be_the_machines(call.result)) examine_machine();
 }
 
 inline void finish(Call& call) {

@@ -1,11 +1,11 @@
 #include "shim/api/lookups.hpp"
 
 #include "shim/api/table.hpp"
+#include "shim/api/untraced.hpp"
 #include "shim/base/vendor.hpp"
 #include "shim/cuda/machine.hpp"
 #include "shim/loader/loader.hpp"
 #include "shim/recording/session.hpp"
-#include "tracer/format/hash.hpp"
 #include "tracer/writer/settings.hpp"
 
 namespace gputrace::shim {
@@ -21,19 +21,14 @@ constexpr DriverVersion kDriverVersions[] = {
 #include "driver_versions.inc"
 };
 
-using NameSet = WordMap<uint32_t, 1 << 10>;
-PER_TRACE(NameSet, untraced_names);
-
-void note_untraced(const char* name) {
-  const Note note;
-  if (note && untraced_names.increment(hash_text(name)) == 1) session.writer.define(wire::UntracedCall{}, name);
-}
-
-// The version of the call that the driver hands out for this request; zero if the headers know of none.
+// The version of the call that the driver hands out for this request; zero if we know of none.
 int version_served(const char* name, int requested) {
   int served = 0;
   for (const DriverVersion& known : kDriverVersions) {
     if (known.version <= requested && strcmp(known.name, name) == 0) served = std::max(served, known.version);
+  }
+  for (const Api& api : driver_apis()) {
+    if (api.version <= requested && strcmp(api.base_name, name) == 0) served = std::max(served, api.version);
   }
   return served;
 }
@@ -48,13 +43,14 @@ const Api* driver_api(const char* name, bool per_thread, Accept accept) {
   return found;
 }
 
-// A request newer than our headers may still get a call that we know: then the old request gives the same address.
-bool unchanged_since_our_headers(const ResolveEntry& request) {
+// A request newer than our headers may still get a call that we know: then an older request gives the same address.
+bool is_unchanged_since(int version, const ResolveEntry& request) {
   void* known = nullptr;
   CUdriverProcAddressQueryResult status{};
-  if (request.resolver == nullptr) return false;
-  reinterpret_cast<PFN_cuGetProcAddress_v12000>(request.resolver->real)(request.name, &known, CUDA_VERSION,
-                                                                        request.flags, &status);
+  void* resolver =
+      request.resolver != nullptr ? request.resolver->real : symbol_beside(*request.out, "cuGetProcAddress_v2");
+  if (resolver == nullptr) return false;
+  reinterpret_cast<PFN_cuGetProcAddress_v12000>(resolver)(request.name, &known, version, request.flags, &status);
   return known == *request.out;
 }
 
@@ -99,11 +95,11 @@ void ResolveEntry::always(int result) const {
   if (version == kUnstatedVersion) {
     api = driver_api(name, true, [&](const Api& row) { return symbol_beside(*out, row.symbol) == *out; });
   } else if (const int served = version_served(name, version); served == 0) {
-    note_untraced(name);
+    *out = behind_tripwire(name, *out);
   } else {
     api = driver_api(name, per_thread, [&](const Api& row) { return row.version == served; });
-    if (api != nullptr && version > CUDA_VERSION && !unchanged_since_our_headers(*this)) {
-      note_untraced(name);
+    if (api != nullptr && version > CUDA_VERSION && !is_unchanged_since(std::max(served, CUDA_VERSION), *this)) {
+      *out = behind_tripwire(name, *out);
       api = nullptr;
     }
   }

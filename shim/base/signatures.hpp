@@ -14,6 +14,18 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t, dim3, dim3, void**, size_t, cudaStr
 // Declared in nccl_device.h, which is mostly device code.
 extern "C" ncclResult_t ncclDevCommCreate(ncclComm_t, const struct ncclDevCommRequirements*, struct ncclDevComm*);
 
+#if CUDA_VERSION < 13010
+using PFN_cuLaunchHostFunc_v13010 = CUresult (*)(CUstream, CUhostFn, void*, unsigned);
+using PFN_cuMulticastBindMem_v13010 = CUresult (*)(CUmemGenericAllocationHandle, CUdevice, size_t,
+                                                   CUmemGenericAllocationHandle, size_t, size_t, unsigned long long);
+using PFN_cuMulticastBindAddr_v13010 = CUresult (*)(CUmemGenericAllocationHandle, CUdevice, size_t, CUdeviceptr, size_t,
+                                                    unsigned long long);
+#endif
+#if CUDA_VERSION < 13020
+using PFN_cuMemcpyWithAttributesAsync_v13020 = CUresult (*)(CUdeviceptr, CUdeviceptr, size_t, CUmemcpyAttributes*,
+                                                            CUstream);
+#endif
+
 #if NCCL_VERSION_CODE < NCCL_VERSION(2, 29, 0)
 struct ncclWaitSignalDesc_t {
   int opCnt;
@@ -40,6 +52,7 @@ using CopyBatch12 = cudaError_t(void**, void**, size_t*, size_t, cudaMemcpyAttri
                                 cudaStream_t);
 using CopyBatch13 = cudaError_t(void* const*, const void* const*, const size_t*, size_t, cudaMemcpyAttributes*, size_t*,
                                 size_t, cudaStream_t);
+using CopyWithAttributes = cudaError_t(void*, const void*, size_t, cudaMemcpyAttributes*, cudaStream_t);
 using GraphInstantiate11 = cudaError_t(cudaGraphExec_t*, cudaGraph_t, cudaGraphNode_t*, char*, size_t);
 using GraphInstantiateWithParams = cudaError_t(cudaGraphExec_t*, cudaGraph_t, cudaGraphInstantiateParams*);
 using GraphExecUpdate = cudaError_t(cudaGraphExec_t, cudaGraph_t, cudaGraphExecUpdateResultInfo*);

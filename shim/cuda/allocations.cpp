@@ -103,7 +103,9 @@ bool can_reach(int user, const wire::Allocation& allocation) {
   if (!wire::is_owned_device_memory(allocation.kind) || allocation.device == user) return true;
   if (!is_device(user) || !is_device(allocation.device)) return true;
   const uint64_t granted = allocation.granted | (allocation.kind == Memory::kPool ? live.pool_users.load() : 0);
-  return (granted >> user & 1) != 0 || (live.peers[user] >> allocation.device & 1) != 0;
+  // Pool memory and mapped memory are opened by calls of their own, whatever peer access says.
+  const bool is_peer = allocation.kind == Memory::kDevice && (live.peers[user] >> allocation.device & 1) != 0;
+  return (granted >> user & 1) != 0 || is_peer;
 }
 
 }  // namespace
@@ -162,12 +164,12 @@ void remove_allocations_on(int device) {
   }
 }
 
-uint64_t bytes_allocated_on(int device) {
+uint64_t bytes_allocated_on(int device, Memory kind) {
   const Holding holding(live.lock);
   uint64_t bytes = 0;
   for (uint32_t index = 0; holding && index < live.count; ++index) {
     const wire::Allocation& allocation = allocation_at(index);
-    if (allocation.device == device && wire::is_owned_device_memory(allocation.kind)) bytes += allocation.size;
+    if (allocation.device == device && allocation.kind == kind) bytes += allocation.size;
   }
   return bytes;
 }

@@ -43,7 +43,7 @@ void add_allocation(const wire::Allocation& allocation);
 // Removes all that overlap the range, and returns the first of them.
 wire::Allocation remove_allocations(uint64_t address, uint64_t size);
 void remove_allocations_on(int device);
-uint64_t bytes_allocated_on(int device);
+uint64_t bytes_allocated_on(int device, Memory kind);
 
 void grant_access(uint64_t address, uint64_t size, uint64_t devices);
 void grant_pool_access(uint64_t devices);

@@ -1,6 +1,6 @@
 #include "shim/cuda/machine.hpp"
 
-#include "shim/cuda/allocations.hpp"
+#include "shim/cuda/memory.hpp"
 #include "shim/process/driver.hpp"
 #include "shim/recording/session.hpp"
 
@@ -8,6 +8,7 @@
 #include "shim/process/libraries.hpp"
 #include "shim/process/nvml_questions.hpp"
 #include "shim/recording/driver_log.hpp"
+#include "shim/recording/host_evidence.hpp"
 #include "shim/stacks/site.hpp"
 #include "tracer/format/results.hpp"
 #include "tracer/inspect/gpu_inventory.hpp"
@@ -26,6 +27,8 @@ struct Start {
 struct Machine {
   std::atomic<bool> success_claimed;
   std::atomic<bool> failure_claimed;
+  std::atomic<bool> refusal_is_inferred;  // From a request for entry points, and from no failing call.
+  std::atomic<uint32_t> examinations;
   std::atomic<uint32_t> memory_states;
   std::atomic<int64_t> last_memory_state_ns;
   Start at_success;
@@ -52,6 +55,7 @@ void add_physical_gpus_to(Start& start) {
   const Note note;
   auto* record = session.writer.find<wire::Initialisation>(start.record);
   if (host == nullptr || !note || record == nullptr) return;
+  note_gpu_health(note, first_gpu_health());
   Inventory& inventory = start.inventory;
   merge_physical_gpus(host->gpus, inventory);
   for (int i = 0; i < inventory.count; ++i) {
@@ -114,14 +118,15 @@ bool note_success(int runtime_version) {
   return true;
 }
 
+bool is_cuinit(const Call& call) { return call.event != nullptr && call.event->kind == Kind::kInitialise; }
+
 // Asking a driver that has not started is an error, which would go into the driver's log as if the job had made it.
 bool may_have_started_cuda(const Call& call) {
   using namespace cuda_result;
   constexpr int32_t kFailedStarts[] = {kNotInitialised, kStubLibrary,    kInsufficientDriver, kNoDevice,
                                        kSystemNotReady, kDriverMismatch, kCompatUnsupported};
   if (call.result == 0) return call.implies_initialisation;
-  const bool is_cuinit = call.event != nullptr && call.event->kind == Kind::kInitialise;
-  return !is_cuinit && !machine.failure_claimed && std::ranges::count(kFailedStarts, call.result) == 0;
+  return !is_cuinit(call) && !machine.failure_claimed && std::ranges::count(kFailedStarts, call.result) == 0;
 }
 
 void note_memory_state(int ordinal) {
@@ -138,7 +143,7 @@ void note_memory_state(int ordinal) {
   machine.last_memory_state_ns = now;
 
   const wire::Device& device = inventory.devices[ordinal];
-  GpuMemory memory{{{}, ticks(), device.total_bytes, 0, bytes_allocated_on(ordinal), device.smi_index, ordinal}};
+  GpuMemory memory{{{}, ticks(), device.total_bytes, 0, bytes_held_on(ordinal), device.smi_index, ordinal}};
   if (device.partition == 0) ask_nvml_for_memory(memory);
   define(memory.state, bytes_of(memory.holders, memory.holder_count));
 }
@@ -157,8 +162,15 @@ bool note_initialisation(const Call& call) {
   if (may_have_started_cuda(call) && driver_is_initialised()) return note_success(runtime_version_of(call.entry));
   // A driver call that merely came before cuInit is no failed start.
   const bool too_early = call.result == cuda_result::kNotInitialised && call.entry.library() == Library::kDriver;
-  if (call.result != 0 && !too_early && !machine.success_claimed && !machine.failure_claimed.exchange(true))
+  if (call.result == 0 || too_early || machine.success_claimed) return false;
+  if (!machine.failure_claimed.exchange(true)) {
     record_initialisation(call.result, runtime_version_of(call.entry), machine.at_failure);
+    note_host_after_failure(Note());
+  } else if (is_cuinit(call) && machine.refusal_is_inferred.exchange(false)) {
+    // Whoever asked has gone on to start the driver, and so had not refused it.
+    if (auto* record = session.writer.find<wire::Initialisation>(machine.at_failure.record))
+      record->result = call.result;
+  }
   return false;
 }
 
@@ -181,9 +193,21 @@ bool driver_will_be_refused(int runtime_version) {
 
 void note_refused_driver(int runtime_version) {
   if (machine.failure_claimed.exchange(true)) return;
+  machine.refusal_is_inferred = true;
   const Restore level(this_thread.level, Level::kShim);
   Note().persist();
   record_initialisation(cuda_result::kInsufficientDriver, runtime_version, machine.at_failure);
+}
+
+void examine_machine() {
+  // After a fault every call fails, and a program may go on making them.
+  constexpr uint32_t kMostExaminations = 3;
+  if (machine.examinations >= kMostExaminations || machine.examinations++ >= kMostExaminations) return;
+  const bool may_ask = session.cuda_ready && !was_forked_after_init();
+  const std::span<const GpuHealth> gpus = may_ask ? ask_nvml_for_health() : std::span<const GpuHealth>();
+  const Note note;
+  note_gpu_health(note, gpus);
+  note_host_after_failure(note);
 }
 
 void note_if_out_of_memory(Call& call) {

@@ -1,4 +1,4 @@
-// Records the GPUs and the driver when CUDA starts, and who holds a GPU's memory when it runs out.
+// Records the GPUs and the driver when CUDA starts, and their state when something fails.
 #pragma once
 
 #include "shim/call/call.hpp"
@@ -16,6 +16,8 @@ void look_for_initialised_driver();
 bool driver_will_be_refused(int runtime_version);
 void note_refused_driver(int runtime_version);
 
+// After a failure that may be the machine's: looks at the GPUs and the host again.
+void examine_machine();
 void note_if_out_of_memory(Call& call);
 
 // The runtime unloads a driver that is too old for it, and then it is too late to ask.

@@ -5,8 +5,22 @@
 namespace gputrace::shim {
 namespace {
 
-using PhysicalMemory = WordMap<AddressMap::Tenant, 1 << 16>;
-PER_TRACE(PhysicalMemory, physical_memory);
+struct PhysicalMemory {
+  WordMap<AddressMap::Tenant, 1 << 16> places;
+  WordMap<uint64_t, 1 << 16> sizes;  // Of those on a device that have not been released.
+  std::atomic<uint64_t> bytes[wire::kMaxDevices];
+  std::atomic<bool> uses_pools;
+};
+PER_TRACE(PhysicalMemory, physical);
+
+uint64_t reserve_of_pool(int device) {
+  CUmemoryPool pool = nullptr;
+  cuuint64_t bytes = 0;
+  if (physical.uses_pools && driver.device_pool != nullptr && driver.pool_attribute != nullptr &&
+      driver.device_pool(&pool, device) == CUDA_SUCCESS)
+    driver.pool_attribute(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &bytes);
+  return bytes;
+}
 
 void complete_allocation(Call& call, uint64_t address, uint64_t size) {
   wire::Block& block = call.payload<wire::Block>();
@@ -14,6 +28,7 @@ void complete_allocation(Call& call, uint64_t address, uint64_t size) {
   block.size = size;
   add_allocation({address, size, call.event->begin, 0, call.event->site, block.device, block.kind});
   if (wire::is_owned_device_memory(block.kind)) call.note_use(block.device);
+  if (block.kind == Memory::kPool) physical.uses_pools.store(true, kRelaxed);
   if (block.kind == Memory::kImported && (call.flags & wire::kInsideNccl) == 0)
     call.keep_first_of_caller(call.device());
 }
@@ -66,12 +81,30 @@ void CreatePhysical::enter(Call& call) const {
 
 void CreatePhysical::leave(Call& call) const {
   const wire::Block& block = call.payload<wire::Block>();
-  if (call.result == 0) physical_memory.set(output_of(out), AddressMap::tenant(block.kind, block.device));
+  if (call.result != 0) return;
+  physical.places.set(output_of(out), AddressMap::tenant(block.kind, block.device));
+  if (block.device >= 0 && block.device < wire::kMaxDevices && physical.sizes.set(output_of(out), size))
+    physical.bytes[block.device] += size;
+}
+
+void ReleasePhysical::leave(Call& call) const {
+  const uint64_t size = call.result == 0 ? physical.sizes.find(handle.value) : 0;
+  const int16_t device = AddressMap::device_of(physical.places.find(handle.value));
+  if (size == 0 || device < 0) return;
+  physical.sizes.erase(handle.value);
+  physical.bytes[device] -= size;
+}
+
+// A handle may be released while its mapping lives on, so whichever of the two sums is larger counts.
+uint64_t bytes_held_on(int device) {
+  return bytes_allocated_on(device, Memory::kDevice) +
+         std::max(bytes_allocated_on(device, Memory::kMapped), physical.bytes[device].load()) +
+         std::max(bytes_allocated_on(device, Memory::kPool), reserve_of_pool(device));
 }
 
 void MapPhysical::enter(Call& call) const {
   // A handle of unknown origin, such as a multicast object, is no ground for an accusation.
-  const AddressMap::Tenant known = physical_memory.find(handle.value);
+  const AddressMap::Tenant known = physical.places.find(handle.value);
   const AddressMap::Tenant tenant =
       known != AddressMap::kEmpty ? known : AddressMap::tenant(Memory::kImported, wire::kNoDevice);
   call.open(Kind::kAllocate,

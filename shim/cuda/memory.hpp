@@ -43,6 +43,15 @@ struct CreatePhysical {
   void leave(Call& call) const;
 };
 
+struct ReleasePhysical {
+  Word handle;
+  static bool wanted(int) { return true; }
+  void leave(Call& call) const;
+};
+
+// With what is made but not mapped, and what the device's pool keeps for reuse.
+uint64_t bytes_held_on(int device);
+
 struct MapPhysical {
   Word address;
   size_t size;

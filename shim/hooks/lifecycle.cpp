@@ -5,9 +5,11 @@
 #include <csignal>
 
 #include "shim/base/own_stack.hpp"
+#include "shim/hooks/absent_driver.hpp"
 #include "shim/process/missing_imports.hpp"
 #include "shim/python/audit_hook.hpp"
 #include "shim/recording/child_events.hpp"
+#include "shim/recording/host_evidence.hpp"
 #include "shim/recording/session.hpp"
 #include "shim/stacks/site.hpp"
 #include "tracer/copy/copier_start.hpp"
@@ -29,10 +31,13 @@ constinit Next<int(idtype_t, id_t, siginfo_t*, int)> next_waitid("waitid");
 void note_child(pid_t pid, wire::ChildAction action, int signal) {
   if (pid <= 1 || pid == getpid() || session.phase == Phase::kOff) return;
   on_own_stack([&] {
-    if (!child_has_trace(pid)) return;
+    const bool has_trace = child_has_trace(pid);
     const Note note;
-    note.persist();
-    if (note) record_child_event(pid, action, signal);
+    if (has_trace) note.persist();
+    if (has_trace && note) record_child_event(pid, action, signal);
+    // These are how the kernel ends a process that has run out of memory, or of shared memory.
+    if (action == wire::ChildAction::kDiedOfSignal && (signal == SIGKILL || signal == SIGBUS))
+      note_host_after_failure(note, pid, signal);
   });
 }
 
@@ -92,6 +97,11 @@ pid_t wait_with_status(pid_t which, int* status, Wait wait) {
   return pid;
 }
 
+void at_exit(int status, void*) {
+  note_if_driver_was_absent();
+  note_ending(wire::Ending::kExited, status & 0xff);
+}
+
 [[gnu::constructor]] void on_load() {
   const Restore keep_errno(errno);
   // Looking these up is not safe in a signal handler.
@@ -102,7 +112,7 @@ pid_t wait_with_status(pid_t which, int* status, Wait wait) {
     return;
   }
   initialise_process();
-  on_exit([](int status, void*) { note_ending(wire::Ending::kExited, status & 0xff); }, nullptr);
+  on_exit(at_exit, nullptr);
   watch_starting_python();
   look_for_missing_imports();
 }

@@ -1,8 +1,10 @@
 #include "shim/nccl/communicators.hpp"
 
+#include "shim/nccl/last_error.hpp"
 #include "shim/process/libraries.hpp"
 #include "shim/python/exceptions.hpp"
 #include "shim/recording/description.hpp"
+#include "shim/recording/host_evidence.hpp"
 #include "tracer/format/hash.hpp"
 
 namespace gputrace::shim {
@@ -43,6 +45,7 @@ wire::Communicator blank(wire::Origin origin, uint64_t identity, int device, int
 Creation begin_creation(Call& call, wire::Communicator record, const ncclComm_t* out) {
   note_environment();
   describe_libraries();
+  note_first_links(Note());
   record.site = exact_site();
   Communicator* created = add_communicator(record, out);
   if (call.event == nullptr) {
@@ -119,7 +122,10 @@ void Creation::leave(Call& call) const {
     return close_communicator(*created);
   }
   const bool complete = call.result == 0 && this_thread.group_depth == 0;
-  if (complete) created->record->state = CommunicatorState::kReady;
+  if (complete) {
+    created->record->state = CommunicatorState::kReady;
+    disregard_last_error(call.entry);
+  }
   if (const uint64_t handle = output_of(created->out); handle != 0) {
     communicators.by_handle.set(handle, created);
     return;

@@ -2,6 +2,7 @@
 
 #include "shim/cuda/streams.hpp"
 #include "shim/nccl/collectives.hpp"
+#include "shim/nccl/last_error.hpp"
 #include "tracer/format/hash.hpp"
 
 namespace gputrace::shim {
@@ -34,8 +35,10 @@ void record_wait(Call& call, Communicator& communicator) {
 }
 
 void record_success(Call& call, Communicator& communicator) {
-  if (communicator.record->state == CommunicatorState::kCreating)
+  if (communicator.record->state == CommunicatorState::kCreating) {
     communicator.record->state = CommunicatorState::kReady;
+    disregard_last_error(call.entry);
+  }
   if (!success_ends_wait(communicator)) return;
   open_waits.erase(wait_key(communicator));
   communicator.in_progress = false;

@@ -44,6 +44,8 @@ bool find_driver() {
   find(driver.function_attribute, "cuFuncGetAttribute");
   find(driver.kernel_attribute, "cuKernelGetAttribute");
   find(driver.device_attribute, "cuDeviceGetAttribute");
+  find(driver.device_pool, "cuDeviceGetMemPool");
+  find(driver.pool_attribute, "cuMemPoolGetAttribute");
   find(driver.register_log_callback, "cuLogsRegisterCallback");
   if (int version = 0; driver.version != nullptr && driver.version(&version) == CUDA_SUCCESS && version >= 13020) {
     find(driver.function_parameter_count, "cuFuncGetParamCount");

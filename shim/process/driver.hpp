@@ -26,6 +26,8 @@ struct Driver {
   PFN_cuFuncGetAttribute_v2020 function_attribute;
   PFN_cuKernelGetAttribute_v12000 kernel_attribute;
   PFN_cuDeviceGetAttribute_v2000 device_attribute;
+  PFN_cuDeviceGetMemPool_v11020 device_pool;
+  PFN_cuMemPoolGetAttribute_v11020 pool_attribute;
   PFN_cuLogsRegisterCallback_v12090 register_log_callback;
   PFN_cuCtxGetCurrent_v4000 current_context;  // Null until CUDA has started.
 };

@@ -1,5 +1,7 @@
 #include "shim/process/nvml_questions.hpp"
 
+#include <array>
+
 #include "shim/base/background_thread.hpp"
 #include "shim/loader/loader.hpp"
 #include "shim/recording/session.hpp"
@@ -17,7 +19,9 @@ struct Questioning {
   void (*question)(const Nvml&);
   std::atomic<bool> is_answered;
   bool was_late;
-  bool has_listed;
+  std::atomic<bool> has_listed;
+  std::atomic<size_t> health_count;
+  std::optional<std::array<GpuHealth, wire::kMaxDevices>> health;
   HostGpus host;
   GpuMemory memory;
 };
@@ -35,6 +39,22 @@ NvmlLibrary load_nvml() {
   if (read_settings().uses_nvml) return NvmlLibrary(find_symbol);
   session.writer.set_flag(wire::kNvmlSwitchedOff);
   return {};
+}
+
+void examine_gpus(const Nvml& nvml) {
+  asking.health_count = 0;
+  auto& health = asking.health.emplace();
+  for (int index = 0; index < std::min(nvml.count(), wire::kMaxDevices); ++index) {
+    health[index] = nvml.health(index);
+    health[index].time_ns = clock_ns(CLOCK_REALTIME);
+    ++asking.health_count;
+  }
+}
+
+// Those GPUs that had answered in time.
+std::span<const GpuHealth> examined_gpus() {
+  const size_t count = asking.health_count;
+  return count != 0 ? std::span<const GpuHealth>(asking.health->data(), count) : std::span<const GpuHealth>();
 }
 
 // The lock must be held.
@@ -62,12 +82,24 @@ const HostGpus* ask_nvml_for_gpus() {
   const Holding holding(asking.lock);
   if (!holding) return nullptr;
   if (!asking.has_listed && !asking.was_late) {
-    asking.has_listed = ask(library, [](const Nvml& nvml) {
+    ask(library, [](const Nvml& nvml) {
       list_physical_gpus(nvml, asking.host.gpus);
       nvml.driver_release(asking.host.driver_release);
+      asking.has_listed = true;
+      examine_gpus(nvml);
     });
   }
   return asking.has_listed ? &asking.host : nullptr;
+}
+
+std::span<const GpuHealth> first_gpu_health() { return examined_gpus(); }
+
+std::span<const GpuHealth> ask_nvml_for_health() {
+  const NvmlLibrary library = load_nvml();
+  const Holding holding(asking.lock);
+  if (!holding || asking.was_late) return {};
+  ask(library, examine_gpus);
+  return examined_gpus();
 }
 
 void ask_nvml_for_memory(GpuMemory& memory) {

@@ -19,6 +19,9 @@ struct GpuMemory {
 
 // Null if NVML is absent, switched off or late. These use the dynamic loader, so call them outside any Note.
 const HostGpus* ask_nvml_for_gpus();
+// Empty in those cases. The first answer comes with the list of GPUs, and so costs no second start of NVML.
+std::span<const GpuHealth> first_gpu_health();
+std::span<const GpuHealth> ask_nvml_for_health();
 // Leaves `memory` as it is in those cases.
 void ask_nvml_for_memory(GpuMemory& memory);
 

@@ -30,12 +30,15 @@ bool is_failed_gpu_import(const PyObject* exception) {
   if (this_thread.in_note || (type_name(exception) != "ImportError" && type_name(exception) != "OSError")) return false;
   const auto message = exception_message(exception);
   return contains(message.view(), "undefined symbol: nccl") || contains(message.view(), "undefined symbol: cu") ||
-         contains(message.view(), "undefined symbol: __nv");
+         contains(message.view(), "undefined symbol: __nv") || contains(message.view(), "undefined symbol: __cuda") ||
+         (contains(message.view(), "not defined in file libcu") && contains(message.view(), "link time reference"));
 }
 
-// So does a framework that was built without CUDA.
+// So does a framework that was built without CUDA. A worker's failure to start it may end a process that never tried.
 bool is_refused_cuda(const PyObject* exception) {
-  return !this_thread.in_note && refuses_cuda(exception_message(exception).view());
+  if (this_thread.in_note) return false;
+  const auto message = exception_message(exception);
+  return refuses_cuda(message.view()) || finds_no_gpu(message.view());
 }
 
 bool is_named(PyObject* code, std::string_view name) {

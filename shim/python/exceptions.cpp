@@ -6,6 +6,7 @@
 #include "shim/python/objects.hpp"
 #include "shim/python/packages.hpp"
 #include "shim/python/variables.hpp"
+#include "shim/recording/host_evidence.hpp"
 #include "shim/recording/session.hpp"
 #include "shim/stacks/python_stack.hpp"
 #include "tracer/format/hash.hpp"
@@ -49,6 +50,17 @@ std::span<TracebackFrame> read_frames(const PyObject* traceback) {
     frames[count++] = {object, reinterpret_cast<const void*>(data), code, id};
   }
   return {frames, count};
+}
+
+// Pools and schedulers catch a task's exception and pass it on, so the worker that has the evidence ends well.
+bool tells_of_failed_start(std::string_view message) {
+  return has_called_cuda() && !session.cuda_ready && (contains(message, "CUDA") || contains(message, "GPU"));
+}
+
+// What was used up may be free again by the time that the process ends.
+bool tells_of_shortage(std::string_view message) {
+  return contains(message, "No space left") || contains(message, "Too many open files") ||
+         contains(message, "shared memory") || contains(message, "failed writing");
 }
 
 void record(const Note& note, wire::FailureKind kind, PyObject* exception, PyObject* traceback, bool is_final,
@@ -159,7 +171,10 @@ void record_exception(wire::FailureKind kind, PyObject* exception, PyObject* tra
   record(note, kind, exception, traceback, kind != wire::FailureKind::kReported, kMostCauses);
   if (kind == wire::FailureKind::kUncaught) session.writer.set_flag(wire::kUncaughtFailure);
   // A rank's caught exception reaches a file only if the rank goes on to use CUDA, or to fail.
-  if (kind == wire::FailureKind::kUncaught || was_forked_after_init()) note.persist();
+  const auto message = exception_message(exception);
+  if (kind == wire::FailureKind::kUncaught || was_forked_after_init() || tells_of_failed_start(message.view()))
+    note.persist();
+  if (kind != wire::FailureKind::kReported || tells_of_shortage(message.view())) note_host(note);
 }
 
 }  // namespace gputrace::shim

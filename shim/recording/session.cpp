@@ -9,6 +9,7 @@
 #include "shim/base/fork_gate.hpp"
 #include "shim/base/own_stack.hpp"
 #include "shim/recording/description.hpp"
+#include "shim/recording/host_evidence.hpp"
 
 #include "tracer/writer/run_identity.hpp"
 #include "tracer/writer/trace_file.hpp"
@@ -115,6 +116,7 @@ void write_ending(wire::Ending ending, int exit_code, bool failed) {
   const Note note;
   if (!note) return;
   if (rank_failed || (failed && session.phase == Phase::kProbing)) note.persist();
+  if (failed) note_host_after_failure(note);
   wire::Header& header = session.writer.header();
   session.writer.update_clock();
   header.exit_code = exit_code;
@@ -179,7 +181,7 @@ Note::Note() : errno_(errno), in_note_(this_thread.in_note) {
 }
 
 void Note::persist() const {
-  if (open_ && session.writer.extent() == Extent::kNoFile) create_file(Extent::kSmall);
+  if (open_ && session.writer.extent() == Extent::kNoFile && create_file(Extent::kSmall)) note_host(*this);
 }
 
 void Note::write_failure(wire::Failure failure, std::span<const wire::Value> values, std::string_view type,
@@ -226,6 +228,7 @@ void Note::begin_recording() const {
   const bool had_file = session.writer.extent() != Extent::kNoFile;
   if (create_file(Extent::kFull)) {
     details.failures = {};  // Its ring has moved.
+    if (!had_file) note_host(*this);
     if ((session.writer.header().flags & wire::kShrunk) != 0)
       complain("there is little room, so this trace is smaller than GPUTRACE_BUFFER");
     session.phase = Phase::kRecording;

@@ -71,7 +71,7 @@ function(add_stand_in name file major)
 endfunction()
 
 add_objects(sim_machine SOURCES common/machine.cpp)
-add_objects(sim_ledger SOURCES common/ledger.cpp)
+add_objects(sim_ledger SOURCES common/ledger.cpp common/health.cpp)
 
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
 add_objects(sim_cuda_objects HEADERS cuda13_headers SOURCES ${driver_sources})
@@ -131,7 +131,7 @@ set_target_properties(sim_audit PROPERTIES OUTPUT_NAME simulate-audit)
 target_compile_options(sim_audit PRIVATE -ffreestanding -fno-stack-protector -fno-sanitize=all)
 target_link_options(sim_audit PRIVATE -nostdlib -fno-sanitize=all LINKER:-z,defs)
 
-add_executable(simulate launcher/simulate.cpp)
+add_executable(simulate launcher/simulate.cpp launcher/host_files.cpp)
 target_link_libraries(simulate PRIVATE sim_machine)
 foreach(target sim_audit simulate)
   target_compile_definitions(${target} PRIVATE STAND_IN_FOLDER="${output}")

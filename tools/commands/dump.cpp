@@ -216,8 +216,9 @@ class Dumper {
   }
 
   void dump(const Failure& failure) {
-    constexpr const char* kHow[] = {"thrown", "reported", "uncaught",   "uncaught-in-thread", "shown",
-                                    "cause",  "abort",    "driver-log", "in-flight"};
+    constexpr const char* kHow[] = {
+        "thrown",     "reported",  "uncaught",     "uncaught-in-thread", "shown", "cause", "abort",
+        "driver-log", "in-flight", "nccl-message", "stale-nccl-message"};
     const char* how = kHow[static_cast<size_t>(failure.head.kind) % std::size(kHow)];
     Json values = Json::array();
     const Exception exception = exception_of(trace_, failure);

@@ -11,6 +11,7 @@
 #include "tools/report/other_runs.hpp"
 #include "tools/report/terminal.hpp"
 #include "tools/watch/sightings.hpp"
+#include "tracer/format/host.hpp"
 #include "tracer/format/names.hpp"
 #include "tracer/format/snapshot.hpp"
 #include "tracer/format/totals.hpp"
@@ -99,6 +100,8 @@ void redact(Trace& trace) {
       blank_folders(body.subspan(sizeof(wire::Library)));
     else if (type == wire::Type::kCaughtExceptions && body.size() > sizeof(wire::CaughtExceptions))
       std::ranges::fill(body.subspan(sizeof(wire::CaughtExceptions)), '_');
+    else if (type == wire::Type::kLink && body.size() >= sizeof(Link))
+      std::ranges::fill(body.subspan(offsetof(Link, address), sizeof(Link::address)), 0);
   });
   for (Failure& failure : trace.failures) {
     failure.message = redacted_message(failure.message);

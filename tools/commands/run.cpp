@@ -33,7 +33,8 @@ std::string prepare_environment(const RunOptions& options) {
 }
 
 // Watches the job to its end, and reports. Returns the wait status to leave with.
-int accompany(ProcessId job, const RunOptions& options, const std::string& run, SignalRelay& relay, Tether& tether) {
+int accompany(ProcessId job, const RunOptions& options, const std::string& run, SignalRelay& relay, Tether& tether,
+              const GpuListener& listener) {
   wire::Identity self{};
   identify_rank(self);
   identify_machine(self);
@@ -43,13 +44,14 @@ int accompany(ProcessId job, const RunOptions& options, const std::string& run, 
   const auto should_report = [&] { return !is_one_of_many(self) || is_first_to_report(folder, run + self.host); };
   ChildRecord record(job.pid, shim_path());
   SightingKeeper sightings(job);
+  HostWatcher host(listener, record, sightings);
   HangWatcher watcher({.choice = choice,
                        .child = job,
                        .hang_timeout_seconds = options.hang_timeout_seconds,
                        .stall_timeout_seconds = options.stall_timeout_seconds,
                        .announces = self.rank <= 0 || self.world_size < 2,
                        .should_report = should_report},
-                      record, sightings);
+                      record, sightings, host);
   FrameworkLookout lookout(job.pid);
   const int status = Supervisor(job.pid, watcher.has_timeout(), {relay, tether, record, sightings}).await_end();
 
@@ -59,6 +61,8 @@ int accompany(ProcessId job, const RunOptions& options, const std::string& run, 
                                           : Interruptible(status, kReportGrace);
   watcher.finish();
   sightings.finish();
+  if (status != 0 && !watcher.has_ended_job()) host.look_closely();
+  host.finish();
   if (record.is_unsaved() && has_traces(choice)) record.save();
   record.finish();
   if (watcher.has_ended_job()) return kTimedOut;
@@ -77,13 +81,14 @@ int run_command(const RunOptions& options) {
   Tether& tether = Tether::create();
   Witness in_group(Witness::Place::kInGroup, command, tether);
   Witness apart(Witness::Place::kApart, command, tether);
+  const GpuListener listener;
   JobStart start(command);
   SignalRelay relay(start.process(), in_group, apart, tether);
   if (const int error = start.release(); error != 0) {
     fputs(fmt::format("gputrace: cannot run {}: {}\n", printable(command[0]), strerror(error)).c_str(), stderr);
     return error == ENOENT ? 127 : 126;
   }
-  return leave_like(accompany(start.process(), options, run, relay, tether));
+  return leave_like(accompany(start.process(), options, run, relay, tether, listener));
 }
 
 }  // namespace gputrace

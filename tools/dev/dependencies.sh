@@ -65,7 +65,7 @@ need_build_tools() {
 }
 
 need_test_tools() {
-  need_system_packages openmpi-bin git hostname python3-dev fuse3 zsh fish libjemalloc2
+  need_system_packages openmpi-bin git hostname python3-dev fuse3 zsh fish libjemalloc2 iproute2
   need_python_packages checks tests/requirements/checks.txt "pytest, ruff and mypy"
   need_python_packages cuda11 tools/dev/cuda11.txt "NVIDIA's CUDA 11 runtime (1 MB)" --no-deps
 }
@@ -80,7 +80,6 @@ need_main_torch() {
 
 # An environment of its own, which borrows PyTorch from torch13.
 need_deepspeed_and_ray() {
-  need_system_packages iproute2
   need_main_torch
   PATH=$cache/python3.12/bin:$PATH PYTHONPATH=$cache/torch13/packages \
     need_python_packages torch_frameworks tests/requirements/torch_frameworks.txt "DeepSpeed and Ray (100 MB)"

@@ -49,6 +49,7 @@ Json finding_json(const Report& report, const Finding& finding) {
             {"evidence", finding.evidence},
             {"table", finding.table},
             {"fix", finding.fix},
+            {"action", action_of(finding) > Action::kFixJob ? action_name(action_of(finding)) : ""},
             {"meaning", rule != nullptr ? rule->meaning : ""},
             {"cell", cell},
             {"stack", Json::array()}};

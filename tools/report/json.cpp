@@ -114,6 +114,7 @@ Json finding_json(const Finding& finding, Locator* locator, bool full_stacks) {
           {"severity", severity_name(finding.severity)},
           {"confidence", finding.confidence == Confidence::kProven ? "proven" : "probable"},
           {"category", kCategories[static_cast<int>(finding.category)]},
+          {"action", action_name(action_of(finding))},
           {"summary", finding.summary},
           {"evidence", evidence},
           {"fix", finding.fix},

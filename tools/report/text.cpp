@@ -123,7 +123,11 @@ std::string finding_text(const Finding& finding, const TextStyle& style) {
   for (const std::string& line : finding.evidence) text += fmt::format("  {}\n", printable(line));
   if (!finding.table.empty()) text += '\n' + table_text(finding.table, "  ");
   if (style.full_stacks && finding.place.process != nullptr) text += full_stack(*style.locator, finding);
-  return text + fmt::format("\n  {} {}\n\n", painted("fix:", Ink::kGreen, style.colour), printable(finding.fix));
+  text += fmt::format("\n  {} {}\n", painted("fix:", Ink::kGreen, style.colour), printable(finding.fix));
+  // To fix the job is what the line above says already.
+  if (const Action action = action_of(finding); action > Action::kFixJob)
+    text += fmt::format("  {} {}\n", painted("action:", Ink::kGreen, style.colour), action_name(action));
+  return text + '\n';
 }
 
 }  // namespace

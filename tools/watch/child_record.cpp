@@ -10,7 +10,9 @@ ChildRecord::ChildRecord(int child, std::string shim) : child_(child), shim_(std
   std::error_code error;
   pattern_ = output_pattern(std::filesystem::current_path(error).string());
   started_ = !error && writer_.start(TraceWriter::kSmallestSize);
-  if (started_) identify_process(writer_.header().identity);
+  if (!started_) return;
+  identify_process(writer_.header().identity);
+  writer_.set_flag(wire::kIsWrapper);
 }
 
 void ChildRecord::note(wire::ChildAction action, int signal) {
@@ -31,6 +33,11 @@ bool ChildRecord::is_unsaved() {
 void ChildRecord::save() {
   const std::lock_guard lock(mutex_);
   if (has_notes_ && writer_.extent() == Extent::kNoFile) create_file();
+}
+
+void ChildRecord::save_news_of_host() {
+  const std::lock_guard lock(mutex_);
+  if (has_news_of_host_ && writer_.extent() == Extent::kNoFile) create_file();
 }
 
 void ChildRecord::create_file() { file_.create(writer_, Extent::kSmall, read_settings(), pattern_.view()); }

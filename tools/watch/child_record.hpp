@@ -1,10 +1,11 @@
-// What `gputrace run` knows of how its command ended: whether it was killed, by whom, and why. It goes into a small
-// trace of its own, as a preloaded launcher's does.
+// What `gputrace run` knows of how its command ended: whether it was killed, by whom, and what the host did. It goes
+// into a small trace of its own, as a preloaded launcher's does.
 #pragma once
 
 #include <mutex>
 #include <string>
 
+#include "tracer/writer/host_notes.hpp"
 #include "tracer/writer/trace_file.hpp"
 
 namespace gputrace {
@@ -16,6 +17,13 @@ class ChildRecord {
 
   // Makes the file only if the child has a trace, so that a command that never used a GPU leaves nothing behind.
   void note(wire::ChildAction action, int signal);
+  // Only news of something wrong counts as a note.
+  template <class Evidence>
+  void note_host(const Evidence& evidence) {
+    const std::lock_guard lock(mutex_);
+    if (started_ && host_.note(writer_, evidence)) has_notes_ = has_news_of_host_ = true;
+  }
+  void save_news_of_host();
   // There are notes, but no file for them.
   bool is_unsaved();
   // Makes the file all the same: the child may be a shell or a launcher, whose descendants have the traces.
@@ -32,7 +40,9 @@ class ChildRecord {
   TraceFile file_{shim_};
   TraceWriter writer_;
   bool started_;
+  HostNotes host_{};
   bool has_notes_ = false;
+  bool has_news_of_host_ = false;
 };
 
 }  // namespace gputrace

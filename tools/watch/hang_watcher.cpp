@@ -19,8 +19,8 @@ bool has_reached(int64_t duration_ns, double timeout_seconds) {
 
 }  // namespace
 
-HangWatcher::HangWatcher(Settings settings, ChildRecord& record, SightingKeeper& sightings)
-    : settings_(std::move(settings)), record_(record), sightings_(sightings) {
+HangWatcher::HangWatcher(Settings settings, ChildRecord& record, SightingKeeper& sightings, HostWatcher& host)
+    : settings_(std::move(settings)), record_(record), sightings_(sightings), host_(host) {
   if (settings_.announces || has_timeout())
     thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
@@ -47,6 +47,7 @@ void HangWatcher::watch(const std::stop_token& stop) {
     if (!timeout || stop.stop_requested()) continue;
     // First the record, and then the report that reads it: a wait that was ended for its length is an error.
     sightings_.flush();
+    host_.look_closely();
     record_.note(timeout->action, SIGTERM);
     record_.save();
     if (settings_.should_report()) {

@@ -6,6 +6,7 @@
 
 #include "tools/report/report.hpp"
 #include "tools/watch/child_record.hpp"
+#include "tools/watch/host_watcher.hpp"
 #include "tools/watch/sighting_keeper.hpp"
 
 namespace gputrace {
@@ -25,7 +26,7 @@ class HangWatcher {
   // How long a job has to end after a timeout, before it is killed.
   static constexpr std::chrono::seconds kGrace{10};
 
-  HangWatcher(Settings settings, ChildRecord& record, SightingKeeper& sightings);
+  HangWatcher(Settings settings, ChildRecord& record, SightingKeeper& sightings, HostWatcher& host);
 
   bool has_timeout() const { return settings_.hang_timeout_seconds > 0 || settings_.stall_timeout_seconds > 0; }
   bool has_ended_job() const { return ended_job_; }
@@ -47,6 +48,7 @@ class HangWatcher {
   Settings settings_;
   ChildRecord& record_;
   SightingKeeper& sightings_;
+  HostWatcher& host_;
   int64_t started_ns_ = clock_ns(CLOCK_REALTIME);
   std::string cause_;
   std::atomic<bool> ended_job_ = false;

@@ -26,17 +26,23 @@ constexpr bool is_import_slot(uint64_t type) { return type == R_X86_64_JUMP_SLOT
 #error "gputrace has not been ported to this processor; see tracer/arch/"
 #endif
 
+inline constexpr int kTripwires = 256;
+inline constexpr int kTripwireSize = 16;
+
 // Whether machine code goes straight on to a call with RTLD_LAZY as its second argument.
 bool goes_on_to_dlopen(std::string_view code);
 
 }  // namespace gputrace::arch
 
-// The stubs, which only the shim links, and the two functions of the shim that they call.
+// The stubs, which only the shim links, and the functions of the shim that they call.
 extern "C" {
 // Calls the function with the stack pointer at `top`, and keeps the frames unwindable.
 void gputrace_switch_stack(const void* argument, void (*function)(const void*), void* top);
 // The exported dlsym jumps to what this returns, with its arguments as they were.
 void* (*gputrace_route_dlsym(void* handle, const char* name))(void*, const char*);
+// Each of these jumps to what gputrace_trip returns for its number, with any arguments as they were.
+extern const char gputrace_tripwires[gputrace::arch::kTripwires][gputrace::arch::kTripwireSize];
+void* gputrace_trip(int number);
 // The entry point passes the initial stack: the number of arguments, then the arguments.
 void gputrace_copier_main(const char* const* stack);
 }

@@ -21,4 +21,11 @@ constexpr bool refuses_cuda(std::string_view message) {
   return is_pytorch_without_cuda(message) || is_jax_without_cuda(message);
 }
 
+// PyTorch's words for a CUDA that could not start, which a driver program may have from its worker.
+constexpr bool finds_no_gpu(std::string_view message) {
+  return contains(message, "No CUDA GPUs are available") || contains(message, "from cudaGetDeviceCount()") ||
+         contains(message, "CUDA unknown error") || contains(message, "CUDA driver initialization failed") ||
+         contains(message, "no CUDA-capable device") || contains(message, "torch.cuda.is_available() is False");
+}
+
 }  // namespace gputrace

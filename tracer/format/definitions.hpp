@@ -45,6 +45,11 @@ enum class Type : uint16_t {
   kProcessGroup,
   kGraphNode,
   kSourceBlock,
+  kHostSample,
+  kLink,
+  kGpuHealth,
+  kKernelEvent,
+  kLibraryOrigin,
 };
 
 struct Definition {
@@ -81,7 +86,7 @@ struct Text : Typed<Type::kText> {};
 struct ApiNames : Typed<Type::kApiNames> {};          // Names, each ended by NUL.
 struct Variable : Typed<Type::kVariable> {};          // NAME=value
 struct KeptEvent : Typed<Type::kKeptEvent> {};        // A copy of an event.
-struct UntracedCall : Typed<Type::kUntracedCall> {};  // The name of an entry point that was not wrapped.
+struct UntracedCall : Typed<Type::kUntracedCall> {};  // The name of an entry point that ran unwrapped.
 
 struct Command : Typed<Type::kCommand> {
   Id executable;
@@ -97,6 +102,15 @@ struct Library : Typed<Type::kLibrary> {
   uint32_t version;       // Of a CUDA runtime or NCCL that the job called, or zero.
   uint32_t build_id_size;
   uint8_t build_id[20];
+};
+
+enum class LoadReason : uint32_t { kUnknown, kPreloaded, kLibraryPath };
+
+// How one of NVIDIA's libraries came into the process.
+struct LibraryOrigin : Typed<Type::kLibraryOrigin> {
+  Id library;
+  Id first_user;  // The earliest library that is linked against it; zero if it was opened by name before any was.
+  LoadReason reason;
 };
 
 struct NativeFrame : Typed<Type::kNativeFrame> {

@@ -14,7 +14,9 @@ enum class FailureKind : uint8_t {
   kCause,             // The cause or context of the next record of this thread.
   kAbort,
   kDriverLog,
-  kInFlight,  // A Python exception whose handler, `finally` or `__exit__` the thread was still in.
+  kInFlight,          // A Python exception whose handler, `finally` or `__exit__` the thread was still in.
+  kNcclMessage,       // NCCL's last error, when one of its calls had failed.
+  kStaleNcclMessage,  // The same, but it had been there already when a communicator came up well.
 };
 
 struct Failure {

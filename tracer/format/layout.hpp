@@ -83,6 +83,7 @@ enum HeaderFlags : uint32_t {
   kReusedCommunicators = 1024,  // Records of long-closed communicators now describe newer ones.
   kNvmlSwitchedOff = 2048,
   kCountsCaughtExceptions = 4096,
+  kIsWrapper = 8192,  // It is `gputrace run` itself.
 };
 
 struct Identity {

@@ -16,6 +16,7 @@ inline constexpr int32_t kInvalidDirection = 21;
 inline constexpr int32_t kStubLibrary = 34;
 inline constexpr int32_t kInsufficientDriver = 35;
 inline constexpr int32_t kCallNeedsNewerDriver = 36;
+inline constexpr int32_t kDeviceUnavailable = 46;
 inline constexpr int32_t kInvalidDeviceFunction = 98;
 inline constexpr int32_t kNoDevice = 100;
 inline constexpr int32_t kInvalidDevice = 101;
@@ -29,6 +30,7 @@ inline constexpr int32_t kNoJitCompiler = 221;
 inline constexpr int32_t kUnsupportedPtx = 222;
 inline constexpr int32_t kJitDisabled = 223;
 inline constexpr int32_t kContained = 226;
+inline constexpr int32_t kOperatingSystem = 304;
 inline constexpr int32_t kInvalidHandle = 400;
 inline constexpr int32_t kNotFound = 500;
 inline constexpr int32_t kNotReady = 600;
@@ -41,14 +43,26 @@ inline constexpr int32_t kStackError = 714;
 inline constexpr int32_t kIllegalInstruction = 715;
 inline constexpr int32_t kLaunchFailure = 719;
 inline constexpr int32_t kCooperativeTooLarge = 720;
+inline constexpr int32_t kTensorMemoryLeak = 721;
 inline constexpr int32_t kSystemNotReady = 802;
 inline constexpr int32_t kDriverMismatch = 803;
 inline constexpr int32_t kCompatUnsupported = 804;
+inline constexpr int32_t kMpsConnectionFailed = 805;
+inline constexpr int32_t kMpsClientTerminated = 810;
 inline constexpr int32_t kCaptureUnsupported = 900;
 inline constexpr int32_t kCaptureInvalidated = 901;
 inline constexpr int32_t kCaptureUnjoined = 904;
 inline constexpr int32_t kCaptureImplicit = 906;
 inline constexpr int32_t kCaptureWrongThread = 908;
+inline constexpr int32_t kExternalDevice = 911;
+inline constexpr int32_t kUnknown = 999;
+
+constexpr bool is_about_driver_version(int32_t result) {
+  return result == kInsufficientDriver || result == kStubLibrary || result == kDriverMismatch ||
+         result == kCompatUnsupported || result == kCallNeedsNewerDriver;
+}
+
+constexpr bool is_about_mps(int32_t result) { return result >= kMpsConnectionFailed && result <= kMpsClientTerminated; }
 
 constexpr bool is_about_capture(int32_t result) {
   return result >= kCaptureUnsupported && result <= kCaptureWrongThread;
@@ -64,13 +78,21 @@ constexpr bool may_be_about_size(int32_t result) {
 constexpr bool is_sticky(int32_t result) {
   return result == kUncorrectableEcc || result == kUncorrectableNvlink || result == kContained ||
          result == kIllegalAddress || result == kLaunchTimeout || result == kAssert ||
-         (result >= kStackError && result <= kLaunchFailure);
+         (result >= kStackError && result <= kLaunchFailure) || result == kTensorMemoryLeak ||
+         result == kMpsClientTerminated || result == kExternalDevice;
+}
+
+// A GPU or a driver in a bad state is among the causes of these.
+constexpr bool may_be_the_machines(int32_t result) {
+  return is_sticky(result) || is_about_mps(result) || result == kDeviceUnavailable || result == kSystemNotReady ||
+         result == kOperatingSystem || result == kUnknown;
 }
 }  // namespace cuda_result
 
 namespace nccl_result {
 inline constexpr int32_t kCudaError = 1;
 inline constexpr int32_t kSystemError = 2;
+inline constexpr int32_t kInternalError = 3;
 inline constexpr int32_t kInvalidArgument = 4;
 inline constexpr int32_t kInvalidUsage = 5;
 inline constexpr int32_t kRemoteError = 6;

@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 #include <dlfcn.h>
+#include <unistd.h>
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
 
@@ -18,9 +19,9 @@ bool call(SymbolLookup lookup, void* library, const char* name, Arguments... arg
 }
 
 template <class Function, class... Arguments>
-bool call(const NvmlLibrary& library, const char* name, Arguments... arguments) {
+nvmlReturn_t call(const NvmlLibrary& library, const char* name, Arguments... arguments) {
   auto* function = reinterpret_cast<Function*>(library.function(name));
-  return function != nullptr && function(arguments...) == 0;
+  return function != nullptr ? function(arguments...) : NVML_ERROR_FUNCTION_NOT_FOUND;
 }
 
 constexpr std::string_view kNvmlFunctions[] = {"nvmlInit_v2",
@@ -33,12 +34,22 @@ constexpr std::string_view kNvmlFunctions[] = {"nvmlInit_v2",
                                                "nvmlDeviceGetPciInfo_v3",
                                                "nvmlDeviceGetMemoryInfo",
                                                "nvmlSystemGetDriverVersion",
-                                               "nvmlDeviceGetComputeRunningProcesses_v3"};
+                                               "nvmlDeviceGetComputeRunningProcesses_v3",
+                                               "nvmlDeviceGetTotalEccErrors",
+                                               "nvmlDeviceGetComputeMode",
+                                               "nvmlDeviceGetFieldValues",
+                                               "nvmlDeviceGetNvLinkState",
+                                               "nvmlEventSetCreate",
+                                               "nvmlEventSetFree",
+                                               "nvmlDeviceRegisterEvents",
+                                               "nvmlEventSetWait_v2"};
 
-#define NVML(name, ...) call<decltype(name)>(library_, #name __VA_OPT__(, ) __VA_ARGS__)
+#define NVML_RESULT(name, ...) call<decltype(name)>(library_, #name __VA_OPT__(, ) __VA_ARGS__)
+#define NVML(...) (NVML_RESULT(__VA_ARGS__) == NVML_SUCCESS)
 #define DRIVER(name, ...) call<decltype(name)>(lookup, driver, #name, __VA_ARGS__)
 
-void set_pci_address(wire::Device& device, unsigned domain, unsigned bus, unsigned slot) {
+template <class Record>
+void set_pci_address(Record& device, unsigned domain, unsigned bus, unsigned slot) {
   FixedText<16> address;
   address.append_digits(domain, 16, 4) << ':';
   address.append_digits(bus, 16, 2) << ':';
@@ -123,7 +134,8 @@ Nvml::Nvml(const NvmlLibrary& library) : library_(library) {
 }
 
 Nvml::~Nvml() {
-  if (initialised_) NVML(nvmlShutdown);
+  if (xids_ != nullptr) NVML_RESULT(nvmlEventSetFree, xids_);
+  if (initialised_) NVML_RESULT(nvmlShutdown);
 }
 
 bool Nvml::describe(int index, wire::Device& device) const {
@@ -133,7 +145,7 @@ bool Nvml::describe(int index, wire::Device& device) const {
   if (char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE]{}; NVML(nvmlDeviceGetUUID, handle, +uuid, sizeof uuid)) {
     set_field(device.uuid, field_text(uuid));
   }
-  NVML(nvmlDeviceGetName, handle, +device.name, sizeof device.name);
+  NVML_RESULT(nvmlDeviceGetName, handle, +device.name, sizeof device.name);
   if (int major = 0, minor = 0; NVML(nvmlDeviceGetCudaComputeCapability, handle, &major, &minor)) {
     device.sm = major * 10 + minor;
   }
@@ -145,7 +157,7 @@ bool Nvml::describe(int index, wire::Device& device) const {
 }
 
 void Nvml::driver_release(std::span<char> text) const {
-  if (initialised_) NVML(nvmlSystemGetDriverVersion, text.data(), text.size());
+  if (initialised_) NVML_RESULT(nvmlSystemGetDriverVersion, text.data(), text.size());
 }
 
 std::span<wire::MemoryHolder> Nvml::memory(int index, wire::MemoryState& state,
@@ -165,6 +177,60 @@ std::span<wire::MemoryHolder> Nvml::memory(int index, wire::MemoryState& state,
     holders[i] = {known ? processes[i].usedGpuMemory : 0, processes[i].pid};
   }
   return holders;
+}
+
+GpuHealth Nvml::health(int index) const {
+  GpuHealth health{.smi_index = index};
+  const auto answers = [&](nvmlReturn_t result) {
+    if (result == NVML_ERROR_GPU_IS_LOST) health.is_lost = 1;
+    if (result == NVML_ERROR_RESET_REQUIRED && health.recovery <= Recovery::kNone)
+      health.recovery = Recovery::kResetGpu;
+    return result == NVML_SUCCESS;
+  };
+  nvmlDevice_t handle{};
+  if (!answers(NVML_RESULT(nvmlDeviceGetHandleByIndex_v2, index, &handle))) return health;
+  if (char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE]{}; answers(NVML_RESULT(nvmlDeviceGetUUID, handle, +uuid, sizeof uuid)))
+    set_field(health.uuid, field_text(uuid));
+  if (nvmlPciInfo_t pci{}; NVML(nvmlDeviceGetPciInfo_v3, handle, &pci))
+    set_pci_address(health, pci.domain, pci.bus, pci.device);
+  nvmlFieldValue_t recovery{NVML_FI_DEV_GET_GPU_RECOVERY_ACTION};
+  if (answers(NVML_RESULT(nvmlDeviceGetFieldValues, handle, 1, &recovery)) && answers(recovery.nvmlReturn))
+    health.recovery = static_cast<Recovery>(recovery.value.uiVal);
+  if (unsigned long long errors = 0; answers(NVML_RESULT(
+          nvmlDeviceGetTotalEccErrors, handle, NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC, &errors)))
+    health.uncorrected_errors = static_cast<int64_t>(errors);
+  if (nvmlComputeMode_t mode{}; answers(NVML_RESULT(nvmlDeviceGetComputeMode, handle, &mode)))
+    health.compute_mode = static_cast<ComputeMode>(mode);
+  if (nvmlEnableState_t state{}; NVML(nvmlDeviceGetNvLinkState, handle, 0U, &state))
+    health.has_nvlink = state == NVML_FEATURE_ENABLED;
+  wire::MemoryState unused{};
+  wire::MemoryHolder holder[1];
+  if (health.compute_mode == ComputeMode::kExclusiveProcess && !memory(index, unused, holder).empty())
+    health.first_holder = static_cast<int32_t>(holder[0].pid);
+  return health;
+}
+
+bool Nvml::listen_for_xids() {
+  if (!available() || !NVML(nvmlEventSetCreate, &xids_)) return false;
+  bool listens = false;
+  for (int index = 0; index < count_; ++index) {
+    nvmlDevice_t handle{};
+    listens |= NVML(nvmlDeviceGetHandleByIndex_v2, index, &handle) &&
+               NVML(nvmlDeviceRegisterEvents, handle, nvmlEventTypeXidCriticalError, xids_);
+  }
+  return listens;
+}
+
+std::optional<KernelEvent> Nvml::next_xid(int patience_ms) const {
+  nvmlEventData_t data{};
+  const nvmlReturn_t result = NVML_RESULT(nvmlEventSetWait_v2, xids_, &data, patience_ms);
+  // Once a GPU is lost, the wait may fail at once each time.
+  if (result != NVML_SUCCESS && result != NVML_ERROR_TIMEOUT) usleep(patience_ms * 1000);
+  if (result != NVML_SUCCESS || data.eventType != nvmlEventTypeXidCriticalError) return std::nullopt;
+  KernelEvent event{.code = static_cast<int32_t>(data.eventData)};
+  if (nvmlPciInfo_t pci{}; NVML(nvmlDeviceGetPciInfo_v3, data.device, &pci))
+    set_pci_address(event, pci.domain, pci.bus, pci.device);
+  return event;
 }
 
 void list_physical_gpus(const Nvml& nvml, PhysicalGpus& gpus) {

@@ -1,10 +1,14 @@
 // The machine's GPUs as CUDA numbers them and as nvidia-smi does. Initialises neither CUDA nor a context.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string_view>
 
 #include "tracer/format/definitions.hpp"
+#include "tracer/values/host_facts.hpp"
+
+struct nvmlEventSet_st;
 
 namespace gputrace {
 
@@ -21,7 +25,7 @@ class NvmlLibrary {
   void* function(std::string_view name) const;
 
  private:
-  void* functions_[12]{};
+  void* functions_[20]{};
 };
 
 class Nvml {
@@ -41,11 +45,19 @@ class Nvml {
   // Fills total_bytes and used_bytes, and returns the part of `holders` that it filled.
   std::span<wire::MemoryHolder> memory(int index, wire::MemoryState& state,
                                        std::span<wire::MemoryHolder> holders) const;
+  // Without its time.
+  GpuHealth health(int index) const;
+
+  // For as long as this object lives. False if no GPU allows it.
+  bool listen_for_xids();
+  // Without its time.
+  std::optional<KernelEvent> next_xid(int patience_ms) const;
 
  private:
   NvmlLibrary library_;
   bool initialised_ = false;
   int count_ = -1;
+  nvmlEventSet_st* xids_ = nullptr;
 };
 
 struct Inventory {

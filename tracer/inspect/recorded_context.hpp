@@ -33,6 +33,9 @@ inline constexpr std::string_view kRecordedVariables[] = {"CUDA_VISIBLE_DEVICES"
                                                           "NCCL_SHM_DISABLE",
                                                           "NCCL_NVLS_ENABLE",
                                                           "NCCL_CUMEM_ENABLE",
+                                                          "NCCL_CUMEM_HOST_ENABLE",
+                                                          "NCCL_MNNVL_ENABLE",
+                                                          "NCCL_CROSS_NIC",
                                                           "NCCL_ALGO",
                                                           "NCCL_PROTO",
                                                           "NCCL_COMM_BLOCKING",
@@ -44,7 +47,14 @@ inline constexpr std::string_view kRecordedVariables[] = {"CUDA_VISIBLE_DEVICES"
                                                           "WORLD_SIZE",
                                                           "LOCAL_WORLD_SIZE",
                                                           "SLURM_JOB_ID",
-                                                          "SLURM_PROCID"};
+                                                          "SLURM_PROCID",
+                                                          "SLURM_STEP_ID",
+                                                          "SLURM_NTASKS",
+                                                          "SLURM_STEP_NUM_TASKS",
+                                                          "SLURM_JOB_NUM_NODES",
+                                                          "SLURM_GPUS_ON_NODE",
+                                                          "OMPI_COMM_WORLD_SIZE",
+                                                          "PMI_SIZE"};
 
 // Python's script or module. Code given with -c, and all later arguments, may hold secrets.
 inline std::string_view script_in(std::string_view arguments) {

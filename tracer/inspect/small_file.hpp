@@ -57,6 +57,22 @@ void for_each_entry(int folder, Visit visit) {
   }
 }
 
+// Calls visit(line) until it returns false, or nothing more can be read. Passes over lines that are too long.
+template <class Visit>
+void for_each_line(int file, Visit visit) {
+  char buffer[4096];
+  size_t kept = 0;
+  for (ssize_t size = 0; (size = read(file, buffer + kept, sizeof buffer - kept)) > 0;) {
+    std::string_view text(buffer, kept + size);
+    while (contains(text, "\n")) {
+      if (!visit(take_until(text, '\n'))) return;
+    }
+    kept = text.size() < sizeof buffer / 2 ? text.size() : 0;
+    memmove(buffer, text.data(), kept);
+  }
+  if (kept != 0) visit(std::string_view(buffer, kept));
+}
+
 // Reads environ itself: programs such as bash replace getenv with their own.
 inline const char* variable(std::string_view name) {
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {

@@ -1,5 +1,7 @@
 #include "analyzers/rules/shared/absentees.hpp"
 
+#include "analyzers/rules/shared/memory_kills.hpp"
+
 #include <algorithm>
 
 namespace gputrace {
@@ -75,7 +77,12 @@ std::string describe(const Departure& departure) {
   }
 }
 
-std::string advice_on_kill(const Process& process) {
+std::string advice_on_kill(const Job& job, const Process& process) {
+  if (was_spared_by_memory_killer(job, process))
+    return fmt::format(
+        "the kernel's counter on {} shows that it was not killed for memory; look for who sent the signal: a user, the "
+        "scheduler, or a script around the job",
+        process.host);
   return fmt::format(
       "run `dmesg -T | grep -i 'killed process'` on {}: if the process is listed, RAM ran out, so ask for more or "
       "use fewer data loader workers; if not, look for a limit in the scheduler's log",

@@ -21,6 +21,6 @@ bool may_wait_for_untraced(const Analysis& analysis, const Stall& stall);
 std::string describe(const Departure& departure);
 
 // What to do about a SIGKILL that no launcher sent.
-std::string advice_on_kill(const Process& process);
+std::string advice_on_kill(const Job& job, const Process& process);
 
 }  // namespace gputrace

@@ -28,11 +28,20 @@ void add_holders(const Job& job, const Process& process, const MemoryState& stat
       return holder.bytes >= shortage.own && holder.bytes - shortage.own < (2ULL << 30);
     });
   }
-  if (own != holders.end()) {
+  // A process that has allocations is among the holders, however much more the driver charges to it.
+  if (own == holders.end() && holders.size() == 1 && shortage.own != 0 && holders.front().bytes >= shortage.own)
+    own = holders.begin();
+  const bool is_listed = own != holders.end();
+  if (is_listed) {
     shortage.own = std::max(shortage.own, own->bytes);
     holders.erase(own);
   }
-  if (state.used_bytes != 0) shortage.others = state.used_bytes - std::min(state.used_bytes, shortage.own);
+  // What NVML calls used includes the driver's own reserve, which is nobody's.
+  uint64_t listed = 0;
+  for (const MemoryState::Holder& holder : holders) listed += holder.bytes;
+  const uint64_t rest = state.used_bytes - std::min(state.used_bytes, shortage.own);
+  const bool rest_is_reserve = is_listed && rest < listed + (uint64_t{1} << 30);
+  if (state.used_bytes != 0) shortage.others = rest_is_reserve ? listed : rest;
   for (auto holder = holders.rbegin(); holder != holders.rend(); ++holder) {
     const auto relative = std::find_if(job.processes.begin(), job.processes.end(), [&](const auto& other) {
       return other->pid == holder->pid && other->host == process.host;
@@ -70,6 +79,8 @@ Facts MemoryShortage::facts(const Process& process) const {
 std::optional<MemoryShortage> memory_shortage(const Job& job, const Failing& failing) {
   const auto& [process, incident] = failing;
   MemoryShortage shortage{};
+  // The same code from a start of CUDA is about addresses on the host.
+  if (!process.started) return std::nullopt;
   if (incident.call_returned(cuda_result::kOutOfMemory)) {
     const Call& call = *incident.call;
     shortage.ordinal = call.has_ordinals() ? call.as<Call::Ordinals>().ordinal : call.device;
@@ -78,7 +89,9 @@ std::optional<MemoryShortage> memory_shortage(const Job& job, const Failing& fai
       shortage.ordinal = call.as<Call::Block>().device;
       shortage.requested = call.as<Call::Block>().size;
     }
-  } else if (incident.call == nullptr && incident.means(Meaning::kOutOfMemory) && process.started) {
+  } else if (incident.nccl_cause == Meaning::kNcclOutOfGpuMemory) {
+    shortage.ordinal = process.members.empty() ? fullest_device(process) : process.members.back().device;
+  } else if (incident.call == nullptr && incident.means(Meaning::kOutOfMemory)) {
     shortage.ordinal = fullest_device(process);
   } else {
     return std::nullopt;

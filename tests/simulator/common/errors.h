@@ -73,6 +73,12 @@ constexpr ErrorText kErrorTexts[] = {
     SIM_ERROR(CAPTURED_EVENT, CapturedEvent, "operation not permitted on an event last recorded in a capturing stream"),
     SIM_ERROR(STREAM_CAPTURE_WRONG_THREAD, StreamCaptureWrongThread,
               "attempt to terminate a thread-local capture sequence from another thread"),
+    SIM_ERROR(DEVICE_UNAVAILABLE, DevicesUnavailable, "CUDA-capable device(s) is/are busy or unavailable"),
+    SIM_ERROR(NVLINK_UNCORRECTABLE, NvlinkUncorrectable, "uncorrectable NVLink error detected during the execution"),
+    SIM_ERROR(LAUNCH_FAILED, LaunchFailure, "unspecified launch failure"),
+    SIM_ERROR(SYSTEM_NOT_READY, SystemNotReady, "system not yet initialized"),
+    SIM_ERROR(MPS_CONNECTION_FAILED, MpsConnectionFailed,
+              "MPS client failed to connect to the MPS control daemon or the MPS server"),
     SIM_ERROR(UNKNOWN, Unknown, "unknown error"),
 };
 

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 
@@ -88,20 +89,56 @@ void add_kernel_rule(Machine& host, const std::string& text) {
   } else if (effect == "illegal-address") {
     rule.effect = KernelEffect::kIllegalAddress;
   } else if (effect == "ecc") {
-    rule.effect = KernelEffect::kEcc;
+    rule = {.name_part = fields[0], .effect = KernelEffect::kXid, .xid = 48};
+  } else if (effect.starts_with("xid=")) {
+    rule = {.name_part = fields[0], .effect = KernelEffect::kXid, .xid = count(effect.substr(4))};
   } else {
-    reject(effect, "slow=MILLISECONDS, hang, assert, illegal-address or ecc");
+    reject(effect, "slow=MILLISECONDS, hang, assert, illegal-address, ecc or xid=CODE");
   }
   for (size_t i = 2; i < fields.size(); ++i) {
     if (fields[i].starts_with("nth=")) {
       rule.nth = count(fields[i].substr(4));
     } else if (fields[i].starts_with("gpu=")) {
       rule.gpu = gpu_index(host, fields[i].substr(4));
+    } else if (fields[i].starts_with("past=")) {
+      rule.past = count(fields[i].substr(5));
+    } else {
+      reject(fields[i], "nth=N, gpu=INDEX or past=BYTES");
+    }
+  }
+  host.kernel_rules.push_back(rule);
+}
+
+void add_call_fault(Machine& host, const std::string& text) {
+  const auto fields = split(text, ':');
+  if (fields.size() < 2 || !fields[0].starts_with("cu")) reject(text, "DRIVER_FUNCTION:RESULT[:nth=N][:gpu=INDEX]");
+  CallFault fault{fields[0], integer(fields[1], 1, 999, "a CUresult")};
+  for (size_t i = 2; i < fields.size(); ++i) {
+    if (fields[i].starts_with("nth=")) {
+      fault.nth = count(fields[i].substr(4));
+    } else if (fields[i].starts_with("gpu=")) {
+      fault.gpu = gpu_index(host, fields[i].substr(4));
     } else {
       reject(fields[i], "nth=N or gpu=INDEX");
     }
   }
-  host.kernel_rules.push_back(rule);
+  host.call_faults.push_back(fault);
+}
+
+// The position of the word among the names, of which empty ones only hold a place.
+int choice(const std::string& word, const std::vector<std::string>& names, const char* expected) {
+  const auto found = std::find(names.begin(), names.end(), word);
+  if (word.empty() || found == names.end()) reject(word, expected);
+  return static_cast<int>(found - names.begin());
+}
+
+void add_broken_gpu(Machine& host, const std::string& text) {
+  constexpr const char* kExpected = "INDEX:lost|reset|reboot|drain-and-reset";
+  const auto fields = split(text, ':');
+  if (fields.size() != 2) reject(text, kExpected);
+  Gpu& gpu = host.gpus[gpu_index(host, fields[0])];
+  gpu.recovery_action = choice(fields[1], {"lost", "reset", "reboot", "", "drain-and-reset"}, kExpected);
+  gpu.is_lost = fields[1] == "lost";
 }
 
 void set_mismatch(Machine& host, const std::string& text) {
@@ -116,10 +153,10 @@ void set_mismatch(Machine& host, const std::string& text) {
 
 void add_nccl_fault(Machine& host, const std::string& text) {
   const auto fields = split(text, ':');
-  if (fields.size() < 2 || fields.size() > 3 || (fields[1] != "system" && fields[1] != "remote")) {
-    reject(text, "RANK:system|remote[:NTH]");
-  }
-  host.nccl_faults.push_back({count(fields[0]), fields[1] == "remote", fields.size() == 3 ? count(fields[2]) : 1});
+  constexpr const char* kExpected = "RANK:cuda|system|internal|usage|remote[:NTH]";
+  if (fields.size() < 2 || fields.size() > 3) reject(text, kExpected);
+  const int result = choice(fields[1], {"", "cuda", "system", "internal", "", "usage", "remote"}, kExpected);
+  host.nccl_faults.push_back({count(fields[0]), result, fields.size() == 3 ? count(fields[2]) : 1});
 }
 
 Machine read_machine() {
@@ -129,6 +166,14 @@ Machine read_machine() {
   for (const auto& text : split(setting("SIMULATE_HELD"), ';')) add_held_memory(host, text);
   for (const auto& text : split(setting("SIMULATE_KERNEL"), ';')) add_kernel_rule(host, text);
   for (const auto& text : split(setting("SIMULATE_NCCL_ERROR"), ';')) add_nccl_fault(host, text);
+  for (const auto& text : split(setting("SIMULATE_FAIL"), ';')) add_call_fault(host, text);
+  for (const auto& text : split(setting("SIMULATE_BROKEN"), ';')) add_broken_gpu(host, text);
+  host.nccl_text = setting("SIMULATE_NCCL_SAYS");
+  host.nccl_warning = setting("SIMULATE_NCCL_WARNS");
+  host.compute_mode =
+      static_cast<ComputeMode>(choice(setting("SIMULATE_COMPUTE_MODE", "default"),
+                                      {"default", "", "prohibited", "exclusive"}, "default, exclusive or prohibited"));
+  host.has_nvlink = !setting("SIMULATE_NVLINK").empty();
   set_mismatch(host, setting("SIMULATE_MISMATCH", "hang"));
   const std::string driver = setting("SIMULATE_DRIVER", "13000");
   host.driver_version = driver == "none" ? 0 : integer(driver, 9000, 99999, "a CUDA version such as 12080, or none");

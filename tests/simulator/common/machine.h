@@ -19,25 +19,38 @@ struct Gpu {
   uint64_t memory = 0;
   uint64_t held = 0;  // By a process outside the simulation.
   int pci_bus = 0;
+  bool is_lost = false;  // From the start, as is the next.
+  int recovery_action = 0;
   std::array<unsigned char, 16> uuid{};
 
   std::string uuid_text() const;
   bool has_bus_id(const char* text) const;
 };
 
-enum class KernelEffect { kSlow, kHang, kAssert, kIllegalAddress, kEcc };
+enum class KernelEffect { kSlow, kHang, kAssert, kIllegalAddress, kXid };
 
 struct KernelRule {
   std::string name_part;
   KernelEffect effect = KernelEffect::kSlow;
   int milliseconds = 0;
+  int xid = 0;
+  int past = 0;  // Of an illegal address: its distance from the end of the block that the first pointer is in.
   int nth = 0;   // 0 for every launch.
   int gpu = -1;  // -1 for every GPU.
 };
 
+struct CallFault {
+  std::string function;
+  int result = 0;
+  int nth = 0;   // 0 for every call.
+  int gpu = -1;  // That of the current context; -1 for any.
+};
+
+enum class ComputeMode { kDefault = 0, kProhibited = 2, kExclusive = 3 };
+
 struct NcclFault {
   int rank = 0;
-  bool remote = false;
+  int result = 0;
   int nth = 1;  // 0 strikes during initialisation.
 };
 
@@ -54,6 +67,11 @@ struct Machine {
   bool mismatch_finishes_everywhere = false;
   std::vector<int> mismatch_finishes_on;
   std::vector<NcclFault> nccl_faults;
+  std::string nccl_text;     // Its last error at such a fault. Empty for one that fits the result, "-" for none.
+  std::string nccl_warning;  // A harmless one, while each communicator comes up.
+  std::vector<CallFault> call_faults;
+  ComputeMode compute_mode = ComputeMode::kDefault;
+  bool has_nvlink = false;
   bool nccl_lazy_connect = true;
 };
 

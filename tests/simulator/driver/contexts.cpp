@@ -1,4 +1,7 @@
 // Primary and created contexts, each thread's stack of them, and peer access.
+#include <unistd.h>
+
+#include <algorithm>
 #include <map>
 
 #include "common/ledger.h"
@@ -32,6 +35,11 @@ CUcontext primary_of(CUdevice device) {
 
 CUresult activate(CUcontext context) {
   if (context->active) return CUDA_SUCCESS;
+  const ComputeMode mode = machine().compute_mode;
+  const auto is_other = [](const ledger::Holder& holder) { return holder.pid != getpid(); };
+  const bool is_taken =
+      mode == ComputeMode::kExclusive && std::ranges::any_of(ledger::holders(gpu_of(context->device)), is_other);
+  REQUIRE(mode != ComputeMode::kProhibited && !is_taken, DEVICE_UNAVAILABLE);
   REQUIRE(ledger::charge(gpu_of(context->device), kContextBytes), OUT_OF_MEMORY);
   context->active = true;
   context->id = ++contexts_made;

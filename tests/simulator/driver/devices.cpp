@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "common/health.h"
 #include "driver/driver.h"
 #include "driver/profiler.h"
 
@@ -20,7 +21,9 @@ std::atomic<bool> init_attempted = false;
 
 std::vector<const Gpu*> enumerate_gpus() {
   std::vector<const Gpu*> gpus;
-  for (const Gpu& gpu : machine().gpus) gpus.push_back(&gpu);
+  for (const Gpu& gpu : machine().gpus) {
+    if (!health::is_lost(gpu)) gpus.push_back(&gpu);
+  }
   const char* order = std::getenv("CUDA_DEVICE_ORDER");
   if (!order || std::strcmp(order, "PCI_BUS_ID") != 0) {
     std::stable_sort(gpus.begin(), gpus.end(), [](const Gpu* one, const Gpu* other) { return one->sm > other->sm; });
@@ -103,6 +106,7 @@ int attribute_of(const Gpu& gpu, CUdevice_attribute attribute) {
   ATTRIBUTE(MAX_GRID_DIM_Y, 65535);
   ATTRIBUTE(MAX_GRID_DIM_Z, 65535);
   ATTRIBUTE(WARP_SIZE, 32);
+  ATTRIBUTE(COMPUTE_MODE, static_cast<int>(machine().compute_mode));
   ATTRIBUTE(MAX_THREADS_PER_MULTIPROCESSOR, threads_per_multiprocessor(gpu.sm));
   ATTRIBUTE(MAX_BLOCKS_PER_MULTIPROCESSOR, 32);
   ATTRIBUTE(MAX_REGISTERS_PER_BLOCK, 65536);
@@ -160,9 +164,9 @@ CUresult cuInit(unsigned flags) {
   if (flags != 0) return CUDA_ERROR_INVALID_VALUE;
   if (init_attempted) return status;
   stay_loaded();
-  ENTER(kNothing);
+  const Call call(__func__, Needs::kNothing);
   if (init_attempted) return status;
-  status = choose_visible_gpus();
+  status = call.status() != CUDA_SUCCESS ? call.status() : choose_visible_gpus();
   pthread_atfork(nullptr, nullptr, [] { status = CUDA_ERROR_NOT_INITIALIZED; });
   init_attempted = true;
   return status;

@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include "common/health.h"
 #include "driver/memory.h"
 #include "driver/profiler.h"
 #include "driver/streams.h"
@@ -29,6 +30,32 @@ const KernelRule* find_rule(const std::vector<const KernelRule*>& candidates) {
   return found;
 }
 
+const Gpu& running_gpu() { return gpu_of(context_of_running_work()->device); }
+
+CUresult fault_at(CUdeviceptr address) {
+  health::raise_xid(running_gpu(), 31, address);
+  return CUDA_ERROR_ILLEGAL_ADDRESS;
+}
+
+// What the program gets for it.
+CUresult result_of_xid(int code) {
+  switch (code) {
+    case 48:
+    case 94:
+    case 95:
+      return CUDA_ERROR_ECC_UNCORRECTABLE;
+    case 74:
+      return CUDA_ERROR_NVLINK_UNCORRECTABLE;
+    case 63:
+    case 92:
+      return CUDA_SUCCESS;
+    case 119:
+      return CUDA_ERROR_NOT_READY;
+    default:
+      return CUDA_ERROR_LAUNCH_FAILED;
+  }
+}
+
 struct KernelRun {
   std::vector<CUdeviceptr> pointers;
   std::vector<const KernelRule*> candidate_rules;
@@ -44,8 +71,9 @@ struct KernelRun {
       rule = find_rule(candidate_rules);
       for (const CUdeviceptr pointer : pointers) {
         const Region* region = find_region(pointer);
-        if (region && !kernel_can_reach(context_of_running_work(), *region)) return CUDA_ERROR_ILLEGAL_ADDRESS;
+        if (region && !kernel_can_reach(context_of_running_work(), *region)) return fault_at(pointer);
       }
+      if (rule && rule->effect == KernelEffect::kXid) health::raise_xid(running_gpu(), rule->xid);
     }
     if (rule) TRY(misbehave());
     return body.work ? body.work() : CUDA_SUCCESS;
@@ -61,11 +89,14 @@ struct KernelRun {
       case KernelEffect::kAssert:
         std::fprintf(stderr, "kernel.cu:1: %s: block: [0,0,0], thread: [0,0,0] Assertion `simulated` failed.\n",
                      name.c_str());
+        health::raise_xid(running_gpu(), 43);
         return CUDA_ERROR_ASSERT;
-      case KernelEffect::kIllegalAddress:
-        return CUDA_ERROR_ILLEGAL_ADDRESS;
-      case KernelEffect::kEcc:
-        return CUDA_ERROR_ECC_UNCORRECTABLE;
+      case KernelEffect::kIllegalAddress: {
+        const Region* block = pointers.empty() ? nullptr : find_region(pointers.front());
+        return fault_at((block ? block->base + block->size : 0) + rule->past);
+      }
+      case KernelEffect::kXid:
+        return result_of_xid(rule->xid);
     }
     return CUDA_SUCCESS;
   }

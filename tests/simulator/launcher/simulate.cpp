@@ -12,6 +12,7 @@
 #include <filesystem>
 
 #include "common/machine.h"
+#include "launcher/host_files.h"
 
 namespace {
 
@@ -37,11 +38,22 @@ constexpr Option kOptions[] = {
     {"--real-runtime", "SIMULATE_REAL_RUNTIME", Form::kSwitch, ""},
     {"--private-runtime", "SIMULATE_PRIVATE_RUNTIME", Form::kSwitch, ""},
     {"--kernel", "SIMULATE_KERNEL", Form::kRepeated,
-     "NAME:slow=MS|hang|assert|illegal-address|ecc[:nth=N][:gpu=INDEX]"},
+     "NAME:slow=MS|hang|assert|illegal-address|ecc|xid=CODE[:nth=N][:gpu=INDEX][:past=BYTES]"},
+    {"--fail", "SIMULATE_FAIL", Form::kRepeated, "DRIVER_FUNCTION:RESULT[:nth=N][:gpu=INDEX]"},
+    {"--broken", "SIMULATE_BROKEN", Form::kRepeated, "INDEX:lost|reset|reboot|drain-and-reset"},
+    {"--compute-mode", "SIMULATE_COMPUTE_MODE", Form::kValue, "default|exclusive|prohibited"},
+    {"--nvlink", "SIMULATE_NVLINK", Form::kSwitch, ""},
+    {"--mps", "SIMULATE_MPS", Form::kSwitch, ""},
+    {"--shm", "SIMULATE_SHM", Form::kValue, "MIB"},
+    {"--kernel-log", "SIMULATE_KERNEL_LOG", Form::kSwitch, ""},
+    {"--cgroup", "SIMULATE_CGROUP", Form::kValue, "v1|v2:MIB"},
+    {"--infiniband", "SIMULATE_INFINIBAND", Form::kRepeated, "ADAPTER"},
     {"--gpu-lag", "SIMULATE_GPU_LAG", Form::kValue, "MILLISECONDS"},
     {"--fault-delay", "SIMULATE_FAULT_DELAY", Form::kValue, "LAUNCHES"},
     {"--mismatch", "SIMULATE_MISMATCH", Form::kValue, "hang|finish|finish=RANK,..."},
-    {"--nccl-error", "SIMULATE_NCCL_ERROR", Form::kRepeated, "RANK:system|remote[:NTH]"},
+    {"--nccl-error", "SIMULATE_NCCL_ERROR", Form::kRepeated, "RANK:cuda|system|internal|usage|remote[:NTH]"},
+    {"--nccl-says", "SIMULATE_NCCL_SAYS", Form::kValue, "TEXT|-"},
+    {"--nccl-warns", "SIMULATE_NCCL_WARNS", Form::kValue, "TEXT"},
     {"--nccl-lazy-connect", "SIMULATE_NCCL_LAZY_CONNECT", Form::kSwitch, ""},
 };
 
@@ -122,6 +134,7 @@ int main(int /*count*/, char** arguments) {
   char** command = apply_options(arguments + 1);
   sim::machine();  // Rejects a malformed description now, rather than inside the job.
   prepare_state_folder();
+  sim::replace_host_files();
   add_once_to_path_list("LD_AUDIT", STAND_IN_FOLDER "/libsimulate-audit.so");
   // With an auditor, glibc sizes static TLS before it has seen the program's libraries.
   add_once_to_path_list("GLIBC_TUNABLES", "glibc.rtld.optional_static_tls=65536");

@@ -2,12 +2,20 @@
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
 
+#include <unistd.h>
+
 #include <atomic>
 #include <cstdio>
 #include <functional>
 #include <map>
 
+#include "common/health.h"
 #include "common/ledger.h"
+
+struct nvmlEventSet_st {
+  std::map<int, int> first_xids;  // By GPU: the number of the first Xid after its registration.
+  int next = 0;
+};
 
 namespace sim {
 namespace {
@@ -29,9 +37,14 @@ nvmlReturn_t check(bool arguments_valid) {
 #define CHECK(arguments_valid) \
   if (const nvmlReturn_t error = check(arguments_valid)) return error
 
+#define CHECK_GPU(device, arguments_valid)    \
+  CHECK(to_gpu(device) && (arguments_valid)); \
+  if (health::is_lost(*to_gpu(device))) return NVML_ERROR_GPU_IS_LOST
+
 nvmlReturn_t find_device(nvmlDevice_t* device, const std::function<bool(const Gpu&)>& matches) {
   for (const Gpu& gpu : machine().gpus) {
     if (!matches(gpu)) continue;
+    if (health::is_lost(gpu)) return NVML_ERROR_GPU_IS_LOST;
     *device = reinterpret_cast<nvmlDevice_t>(const_cast<Gpu*>(&gpu));
     return NVML_SUCCESS;
   }
@@ -163,7 +176,7 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int* major,
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) {
-  CHECK(to_gpu(device) && memory);
+  CHECK_GPU(device, memory);
   memory->total = to_gpu(device)->memory;
   memory->used = ledger::used(*to_gpu(device));
   memory->free = memory->total - memory->used;
@@ -188,6 +201,71 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsign
 
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned* count, nvmlProcessInfo_t* list) {
   return list_processes(device, count, list);
+}
+
+nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t* mode) {
+  CHECK_GPU(device, mode);
+  *mode = static_cast<nvmlComputeMode_t>(machine().compute_mode);
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type, nvmlEccCounterType_t,
+                                         unsigned long long* count) {
+  CHECK_GPU(device, count);
+  *count = type == NVML_MEMORY_ERROR_TYPE_UNCORRECTED ? health::uncorrected_errors(*to_gpu(device)) : 0;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t* fields) {
+  CHECK_GPU(device, fields);
+  for (nvmlFieldValue_t* field = fields; field != fields + count; ++field) {
+    field->nvmlReturn = field->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+    field->valueType = NVML_VALUE_TYPE_UNSIGNED_INT;
+    field->value.uiVal = health::recovery_action(*to_gpu(device));
+  }
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned, nvmlEnableState_t* state) {
+  CHECK_GPU(device, state);
+  if (!machine().has_nvlink) return NVML_ERROR_NOT_SUPPORTED;
+  *state = NVML_FEATURE_ENABLED;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t* set) {
+  CHECK(set);
+  *set = new nvmlEventSet_st();
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) {
+  CHECK(set);
+  delete set;
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set) {
+  CHECK_GPU(device, set);
+  if (types != nvmlEventTypeXidCriticalError) return NVML_ERROR_NOT_SUPPORTED;
+  set->first_xids[to_gpu(device)->index] = health::xid_count();
+  return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t* data, unsigned milliseconds) {
+  CHECK(set && data);
+  constexpr unsigned kPauseMs = 20;
+  for (unsigned waited = 0;; waited += kPauseMs) {
+    while (const auto xid = health::xid_number(set->next)) {
+      const auto first = set->first_xids.find(xid->gpu);
+      if (set->next++ < (first != set->first_xids.end() ? first->second : INT32_MAX)) continue;
+      auto* device = reinterpret_cast<nvmlDevice_t>(const_cast<Gpu*>(&machine().gpus[xid->gpu]));
+      *data = {device, nvmlEventTypeXidCriticalError, static_cast<unsigned>(xid->code), UINT32_MAX, UINT32_MAX};
+      return NVML_SUCCESS;
+    }
+    if (waited >= milliseconds) return NVML_ERROR_TIMEOUT;
+    usleep(kPauseMs * 1000);
+  }
 }
 
 }  // extern "C"

@@ -97,7 +97,7 @@ ncclResult_t complain(ncclResult_t error, const std::string& text);
 ncclResult_t from_cuda(cudaError_t result);
 ncclResult_t from_cuda(CUresult result);
 ncclResult_t check_pointer(const void* pointer, const std::string& call, const char* name);
-ncclResult_t raise_network_error(const ncclComm& comm, bool remote);
+ncclResult_t raise_planted_error(const ncclComm& comm, int result);
 
 // communicators.cpp: which ones exist, and in what state.
 Communicator new_communicator(uint64_t identity, int rank, int size, int device, bool blocking);

@@ -6,6 +6,7 @@
 #include <ctime>
 #include <mutex>
 
+#include "common/machine.h"
 #include "nccl/communicator.h"
 
 namespace sim {
@@ -52,9 +53,13 @@ ncclResult_t check_pointer(const void* pointer, const std::string& call, const c
   return ncclSuccess;
 }
 
-ncclResult_t raise_network_error(const ncclComm& comm, bool remote) {
+ncclResult_t raise_planted_error(const ncclComm& comm, int result) {
+  const auto error = static_cast<ncclResult_t>(result);
+  if (const std::string& text = machine().nccl_text; !text.empty()) return text == "-" ? error : complain(error, text);
   const std::string peer = "127.0.0.1<" + std::to_string(40000 + (comm.rank + 1) % comm.size) + ">";
-  if (remote) return complain(ncclRemoteError, "socketProgress: Connection closed by remote peer " + peer);
+  if (error == ncclRemoteError)
+    return complain(ncclRemoteError, "socketProgress: Connection closed by remote peer " + peer);
+  if (error != ncclSystemError) return error;
   return complain(ncclSystemError, "socketStartConnect: connect to " + peer + " failed : Network is unreachable");
 }
 

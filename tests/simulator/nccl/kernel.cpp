@@ -211,7 +211,7 @@ class KernelRun {
     ++comm_->kernels_started;
     for (const NcclFault& fault : machine().nccl_faults) {
       if (fault.rank != comm_->rank || fault.nth != comm_->kernels_started) continue;
-      comm_->async_error = raise_network_error(*comm_, fault.remote);
+      comm_->async_error = raise_planted_error(*comm_, fault.result);
     }
     return std::ranges::all_of(operations_, [this](const Operation& operation) { return add(operation); });
   }

@@ -48,8 +48,9 @@ ncclResult_t check_for_shared_gpus(const ncclComm& comm) {
 }
 
 ncclResult_t join(ncclComm& comm) {
+  if (!machine().nccl_warning.empty()) complain(ncclSuccess, machine().nccl_warning);
   for (const NcclFault& fault : machine().nccl_faults) {
-    if (fault.rank == comm.rank && fault.nth == 0) return raise_network_error(comm, fault.remote);
+    if (fault.rank == comm.rank && fault.nth == 0) return raise_planted_error(comm, fault.result);
   }
   const std::string folder = machine().state_folder.empty() ? P_tmpdir : machine().state_folder;
   const std::string path = folder + "/nccl-" + std::to_string(comm.identity);

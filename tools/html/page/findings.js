@@ -16,6 +16,7 @@ function findingDetails(finding) {
     finding.evidence.length > 0 && element("ul.evidence", finding.evidence.map((line) => element("li", prose(line)))),
     heading && table(heading, rows),
     finding.fix && element("p.fix", element("b", "Fix"), element("span", prose(finding.fix))),
+    finding.action && element("p.fix", element("b", "Action"), element("span", finding.action)),
     finding.stack.length > 0 && fold("Stack", () => frameList(finding.stack)),
     finding.meaning && fold(`What ${finding.rule} means`, () => element("p.meaning", prose(finding.meaning))),
   ];

@@ -61,3 +61,47 @@ gputrace_switch_stack:
   .size gputrace_switch_stack, . - gputrace_switch_stack
   .popsection
 )");
+
+// CUDA's entry points take integers, pointers and floats, so the upper halves of the vector registers need no saving.
+asm(R"(
+  .pushsection .text
+  .balign 16
+  .globl gputrace_tripwires
+  .hidden gputrace_tripwires
+  .type gputrace_tripwires, @function
+gputrace_tripwires:
+  .cfi_startproc
+  .set tripwire, 0
+  .rept 256
+  endbr64
+  mov $tripwire, %r11d
+  jmp 1f
+  .balign 16
+  .set tripwire, tripwire + 1
+  .endr
+1:
+  .irp name, rdi, rsi, rdx, rcx, r8, r9
+  push %\name
+  .cfi_adjust_cfa_offset 8
+  .endr
+  sub $136, %rsp
+  .cfi_adjust_cfa_offset 136
+  .irp number, 0, 1, 2, 3, 4, 5, 6, 7
+  movups %xmm\number, 16 * \number(%rsp)
+  .endr
+  mov %r11d, %edi
+  call gputrace_trip
+  .irp number, 0, 1, 2, 3, 4, 5, 6, 7
+  movups 16 * \number(%rsp), %xmm\number
+  .endr
+  add $136, %rsp
+  .cfi_adjust_cfa_offset -136
+  .irp name, r9, r8, rcx, rdx, rsi, rdi
+  pop %\name
+  .cfi_adjust_cfa_offset -8
+  .endr
+  jmp *%rax
+  .cfi_endproc
+  .size gputrace_tripwires, . - gputrace_tripwires
+  .popsection
+)");

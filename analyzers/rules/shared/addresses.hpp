@@ -1,0 +1,36 @@
+// Finds the hosts and ranks behind the addresses in NCCL's messages, and the links that failed.
+#pragma once
+
+#include "analyzers/rules/rule.hpp"
+
+namespace gputrace {
+
+struct Peer {
+  std::string host;            // Empty if it is none of the job's.
+  const Link* link = nullptr;  // Its interface with that address.
+  Processes ranks;             // Those there that share a communicator with the process. Any of them may be the one.
+};
+
+// `address` is numeric, or a host's name.
+Peer find_peer(const Job& job, const Process& process, std::string_view address);
+
+// Why the process cannot reach its peer at that address, and the interface that it should use if one stands out.
+struct WrongInterface {
+  std::string reason;
+  std::string better;
+};
+std::optional<WrongInterface> wrong_interface(const Job& job, const Process& process, std::string_view address);
+
+// "eth0 (10.0.0.5), lo (127.0.0.1)"
+std::string interfaces_of(const Process& process);
+
+// A port or an interface that was up when the job began, and has gone down since.
+struct DownedLink {
+  const Process* process;  // One on its host.
+  const Link* link;
+};
+std::optional<DownedLink> downed_link(const Job& job);
+// Makes that link the finding's cause.
+void blame_link(const Job& job, const DownedLink& downed, Finding& finding);
+
+}  // namespace gputrace

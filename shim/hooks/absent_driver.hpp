@@ -1,0 +1,9 @@
+// A static CUDA runtime that finds no driver makes no call that the shim could see.
+#pragma once
+
+namespace gputrace::shim {
+
+// At exit: records a failed start if the loader's last complaint, which that runtime never reads, is about the driver.
+void note_if_driver_was_absent();
+
+}  // namespace gputrace::shim
