@@ -44,13 +44,16 @@ std::string_view library_that_defines(std::string_view symbol) {
   return "";
 }
 
-void add_origin(const Library& library, Finding& finding) {
+void add_origin(const Libraries& copies, Finding& finding) {
+  const Library& library = copies.front();
   std::vector<std::string> reasons;
   if (library.was_preloaded) reasons.emplace_back("LD_PRELOAD names it");
   if (library.is_on_library_path) reasons.emplace_back("its folder is in LD_LIBRARY_PATH");
   if (!library.first_user.empty()) reasons.push_back(fmt::format("it was first loaded for {}", library.first_user));
+  if (reasons.empty() && copies.size() > 1)
+    reasons.emplace_back("something opened it by its path before the other copy");
   if (!reasons.empty()) finding.evidence.push_back(fmt::format("how that copy came in: {}", join(reasons, ", and ")));
-  if (!library.was_preloaded && !library.is_on_library_path && !library.first_user.empty())
+  if (!library.was_preloaded && !library.is_on_library_path && !reasons.empty())
     finding.fix += "; if another package brought it in, import the framework first, or upgrade that package";
 }
 
@@ -133,7 +136,7 @@ void check_process(const Failing& failing, Findings& found) {
   }
   finding.evidence.push_back(fmt::format("loaded: {}", join(describe_copies(copies), ", ", 4)));
   finding.fix = kKeepOneCopy;
-  add_origin(copies.front(), finding);
+  add_origin(copies, finding);
   finding.data = {{"libraries", describe_copies(copies)}};
   found.push_back(about(failing, finding));
 }
@@ -152,7 +155,7 @@ void check_imports(const Analysis& analysis, const Process& process, Findings& f
   finding.evidence.push_back(fmt::format("without gputrace, {} would have failed with \"undefined symbol: {}\"",
                                          missing.was_called ? "this call" : "loading it", missing.symbol));
   if (!copies.empty()) finding.evidence.push_back(fmt::format("loaded: {}", join(describe_copies(copies), ", ", 4)));
-  if (!copies.empty()) add_origin(copies.front(), finding);
+  if (!copies.empty()) add_origin(copies, finding);
   finding.culprits.push_back({&process});
   finding.data = {{"libraries", describe_copies(copies)}};
   finding.merge_key = missing.symbol;

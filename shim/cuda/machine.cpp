@@ -150,6 +150,12 @@ void note_memory_state(int ordinal) {
 
 }  // namespace
 
+int driver_version_without_loader() {
+  int version = remembered_driver_version;
+  if (const auto ask = load_acquire(driver.version); version == 0 && ask != nullptr) ask(&version);
+  return version;
+}
+
 void add_physical_gpus() {
   if (session.writer.extent() == Extent::kNoFile) return;
   const Restore keep_errno(errno);

@@ -22,5 +22,7 @@ void note_if_out_of_memory(Call& call);
 
 // The runtime unloads a driver that is too old for it, and then it is too late to ask.
 void remember_driver_version(const void* driver_function);
+// Zero if it is not known yet.
+int driver_version_without_loader();
 
 }  // namespace gputrace::shim

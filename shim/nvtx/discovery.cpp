@@ -21,7 +21,7 @@ std::atomic<Getenv*> next_getenv;
 
 // NVTX goes straight on to dlopen(value, RTLD_LAZY). A program that only wants to know of a profiler does not.
 bool opens_the_answer(const void* return_address) {
-  char bytes[96];
+  char bytes[192];
   return arch::goes_on_to_dlopen({bytes, read_safely(return_address, bytes)});
 }
 

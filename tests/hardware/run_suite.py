@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from suite import frameworks, jobs, live, native, nccl, overhead, probes
+from suite import faults, frameworks, jobs, live, native, nccl, overhead, probes
 from suite.machine import Machine, Setup
 from suite.processes import stop_all
 from suite.results import save
@@ -19,7 +19,7 @@ from suite.runner import run_checks
 
 HERE = Path(__file__).resolve().parent
 # The slowest start first, so that the short ones fill the time beside them.
-CHECKS = [check for group in (frameworks, jobs, live, nccl, probes, native, overhead) for check in group.CHECKS]
+CHECKS = [check for group in (faults, frameworks, jobs, live, nccl, probes, native, overhead) for check in group.CHECKS]
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -94,9 +94,8 @@ def test_checks_hold_on_the_simulator(bundle: Path, tmp_path: Path) -> None:
     run = run_suite(bundle, tmp_path, *simulated())
     assert not run.named("simulated-failure")
     assert (run.status, run.results["verdict"], run.results["machine"]["gpu"]["name"]) == (0, "simulated", "H100")
-    undecidable = {
-        name for name in run.checks if any(word in name for word in ("results", "torch", "cupy", "ddp", "fsdp"))
-    }
+    words = ("results", "torch", "cupy", "jax", "ddp", "fsdp", "no-interface", "injection")
+    undecidable = {name for name in run.checks if any(word in name for word in words)}
     assert run.named("skipped") == undecidable
     assert run.named("simulated") == set(run.checks) - undecidable
     assert "passed" not in (run.out / "summary.txt").read_text()

@@ -36,6 +36,8 @@ RULES = {
     "collective-mismatch": "sequence field sides ranks operation count type operator root location state "
     "reason name from",
     "cpu-only-build": "framework folder",
+    "cuda-unavailable": "cause result host mask",
+    "host-limit": "resource host limit",
     "dead-rank": "signal exit_code waiting_ranks",
     "deadlock": "ranks",
     "delayed-error": "result noticed_at suspects kernel location launches",

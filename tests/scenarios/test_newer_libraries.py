@@ -2,7 +2,8 @@
 
 import subprocess
 
-from harness import PYTHON
+import pytest
+from harness import CACHE, PYTHON, SHIM
 
 LIBRARY = """
 typedef struct { char bytes[128]; } Id;
@@ -64,3 +65,63 @@ def test_a_call_that_cannot_be_wrapped_passes_through_and_is_a_gap(host):
     text = "for copy in range(4): assert ctypes.CDLL(f'./libcopy{copy}.so').ncclGetUniqueId(byref(old)) == 0"
     report = run_ranks(host, 1, JOIN + text)
     assert (report.gaps, report["processes"][0]["exit_code"]) == (["untraced-calls"], 0)
+
+
+FUTURE_DRIVER = """
+static int sum(int a, int b, int c, int d, int e, int f, int g, float h) { return a + b + c + d + e + f + g + h; }
+int cuGetProcAddress_v2(const char* name, void** out, int version, long flags, int* status) { *out = sum; return 0; }
+int cuInit(int flags) { return 0; }
+"""
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+def test_an_unknown_entry_point_is_a_gap_only_once_it_is_called(host, is_called):
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", "libcuda.so.1"],
+        input=FUTURE_DRIVER,
+        text=True,
+        cwd=host.folder,
+        check=True,
+    )
+    text = f"""
+driver = ctypes.CDLL("./libcuda.so.1")
+driver.cuInit(0), driver.cuGetProcAddress_v2(b"cuLaunchInTheFuture", byref(old), 13090, 0, None)
+launch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int] * 7, ctypes.c_float)(old.value)
+assert not {is_called} or launch(1, 2, 4, 8, 16, 32, 64, 128) == 255
+"""
+    report = run_ranks(host, 1, JOIN + text)
+    assert (report["processes"][0]["exit_code"], "untraced-calls" in report.gaps) == (0, is_called)
+
+
+def test_a_missing_symbol_is_laid_to_its_own_library_and_to_whoever_loaded_that(host):
+    def link(name, source, *libraries):
+        command = [
+            "cc",
+            "-shared",
+            "-fPIC",
+            "-xc",
+            "-",
+            "-xnone",
+            "-o",
+            name,
+            "-L.",
+            *libraries,
+            "-Wl,-z,now,-rpath,$ORIGIN",
+        ]
+        subprocess.run(command, input=source, text=True, cwd=host.folder, check=True)
+
+    build(host, "libcudart.so.12")
+    link("libcublasLt.so.12", "void cublasLtCreate(void) {}", "-Wl,-soname,libcublasLt.so.12")
+    link("libother.so", "void cublasLtCreate(void); void f(void) { cublasLtCreate(); }", "-l:libcublasLt.so.12")
+    link("libframework.so", "void cublasLtNew(void); void f(void) { cublasLtNew(); }")
+    text = "for name in ('cudart.so.12', 'other.so', 'framework.so'): ctypes.CDLL(f'./lib{name}')"
+    run_ranks(host, 1, text).first(
+        "library-conflict", "libcublasLt.so.12 lacks cublasLtNew", "first loaded for ./libother.so"
+    )
+
+
+@pytest.mark.large
+def test_pytorch_over_an_older_nccl(host):
+    older = CACHE / "cuda13/packages/nvidia/nccl/lib/libnccl.so.2"
+    report = host.diagnose(CACHE / "torch13/bin/python", "-c", "import torch", machine=None, preload=f"{SHIM}:{older}")
+    report.first("library-conflict", "libnccl.so.2 lacks", "LD_PRELOAD names it")

@@ -8,6 +8,7 @@ from harness import BUILD, CACHE, PYTHON, SOURCES
 pytestmark = pytest.mark.large
 CUDA = CACHE / "cuda13/packages/nvidia/cu13"
 HEADERS = {13: CACHE / "torch13/packages/nvidia/cu13/include", 12: CACHE / "torch12/packages/nvidia/nvtx/include"}
+HEADERS[13.5] = CACHE / "newest_nccl/packages/nvidia/cu13/include"
 SIMULATOR = BUILD / "simulator"
 ANNOTATED = """
     #include <nvtx3/nvToolsExt.h>
@@ -58,7 +59,7 @@ def test_every_form_is_recorded_and_the_job_sees_no_difference(host, ranges):
     assert edges(host, "redacted.pack")[1] == "+_____"
 
 
-@pytest.mark.parametrize("headers", [13, pytest.param(12, marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("headers", [13, 13.5, pytest.param(12, marks=pytest.mark.matrix)])
 @pytest.mark.parametrize("flags", ["-O0", "-O2", "-O3 -fno-plt", "-Os"])
 def test_the_loader_is_recognised_however_it_was_compiled(host, headers, flags):
     path = library(host, "libannotated.so", ANNOTATED, *flags.split(), headers=headers)

@@ -130,7 +130,7 @@ def test_run_announces_a_hang_and_leaves_the_job_alone(host):
     process = run(host, 3, MISMATCH)
     await_output(host, process, "err", r"gputrace: error\[collective-mismatch\]: rank 1 ")
     assert process.poll() is None
-    assert len(descendants(process.pid)) == 6  # The launcher, its ranks and two witnesses.
+    assert len(descendants(process.pid)) == 7  # The launcher, its ranks, two witnesses and the listener for Xids.
 
 
 def test_run_ends_a_hung_job_after_reporting(host):

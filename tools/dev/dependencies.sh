@@ -88,7 +88,7 @@ need_deepspeed_and_ray() {
 
 need_frameworks() {
   need_main_torch
-  need_python_packages newest_nccl tests/requirements/newest_nccl.txt "the newest NCCL (250 MB)" --no-deps
+  need_python_packages newest_nccl tests/requirements/newest_nccl.txt "the newest NCCL and NVTX (250 MB)" --no-deps
   need_system_packages chromium
   need_python_packages browser tests/requirements/browser.txt "Playwright and Perfetto (70 MB)"
 }
@@ -101,6 +101,8 @@ need_matrix() {
   for minor in 9 10 11 12 13 14; do
     need_conda_packages "python3.$minor" "python 3.$minor.*" "python_abi 3.$minor.* *_cp3$minor"
   done
+  need_conda_packages driver575 "cuda-compat-impl 575.*"
+  need_conda_packages driver595 "cuda-compat-impl 595.*"
   need_conda_packages glibc2.28 "sysroot_linux-64 2.28.*"
   need_python_packages cuobjdump tests/requirements/cuobjdump.txt "NVIDIA's cuobjdump (1 MB)" --no-deps
   need_conda_packages torch_cpu "pytorch 2.* cpu_generic_*" "python 3.11.*"

@@ -10,6 +10,9 @@ if jax.default_backend() != "gpu":
     print("this JAX has no GPU backend", file=sys.stderr)
     sys.exit(77)
 
+if sys.argv[1:] == ["too-large"]:
+    jax.numpy.zeros(1 << 38).block_until_ready()
+
 
 def work(matrix):
     return (matrix @ matrix.T + 1).sum(axis=0)

@@ -18,4 +18,9 @@ def too_large():
     torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device="cuda")
 
 
-{"bad-ordinal": bad_ordinal, "bad-label": bad_label, "too-large": too_large}[sys.argv[1]]()
+def fills_up():
+    share = torch.cuda.mem_get_info()[1] // 10
+    return [torch.empty(share, dtype=torch.uint8, device="cuda") for _ in range(11)]
+
+
+{"fills-up": fills_up, "bad-ordinal": bad_ordinal, "bad-label": bad_label, "too-large": too_large}[sys.argv[1]]()

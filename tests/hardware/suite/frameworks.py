@@ -95,6 +95,19 @@ def jax_results(trial: Trial) -> None:
     trial.expect_unchanged(trial.python("jax_work.py", needs=["jax"]))
 
 
+def jax_out_of_memory(trial: Trial) -> None:
+    trial.needs_hardware("private driver tables, which XLA's libraries need")
+    trial.expect_fault(trial.python("jax_work.py", "too-large", needs=["jax"]), "out-of-memory")
+
+
+def expandable_segments(trial: Trial) -> None:
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    run = trial.run(trial.python("torch_faults.py", "fills-up", needs=["torch"]), traced=True, variables=settings)
+    require(run.status != 0, "the GPU did not fill up")
+    data = trial.observed["data"] = trial.expect_rule("out-of-memory")["data"]
+    require(data["own_bytes"] > data["total_bytes"] // 2, "the mapped segments are not counted as the process's own")
+
+
 CHECKS = [
     Check("torch-results", torch_results, 150),
     Check("triton-results", triton_results, 150),
@@ -108,4 +121,6 @@ CHECKS = [
     Check("torch-device-assert", partial(torch_fault, mode="bad-label", rule="device-assert")),
     Check("torch-out-of-memory", partial(torch_fault, mode="too-large", rule="out-of-memory")),
     Check("cupy-out-of-memory", cupy_out_of_memory),
+    Check("jax-out-of-memory", jax_out_of_memory),
+    Check("torch-expandable-segments", expandable_segments, 60, alone=True),
 ]

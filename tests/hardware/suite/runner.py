@@ -59,6 +59,7 @@ def run_checks(checks: list[Check], machine: Machine, jobs: int, deadline: float
         print(result.line() + "\n", end="", flush=True)
         return result
 
+    results = [run(check) for check in checks if check.first]
     with ThreadPoolExecutor(jobs) as pool:
-        results = list(pool.map(run, [check for check in checks if not check.alone]))
+        results += pool.map(run, [check for check in checks if not check.alone and not check.first])
     return results + [run(check) for check in checks if check.alone]

@@ -23,6 +23,7 @@ class Check:
     body: Callable[["Trial"], None]
     timeout: float = 90
     alone: bool = False  # It fills the GPU or measures time.
+    first: bool = False  # It is short, says much, and needs a quiet GPU.
     judges: bool = True  # Otherwise it only records what it sees.
 
 
