@@ -9,11 +9,12 @@ namespace gputrace {
 // clang-format off
 #define RULES(X) \
   X(kCaptureViolation) X(kGroupMismatch) X(kLaunchLimit) X(kUnsynchronizedGradients) X(kHostLimit) \
+  X(kMemoryGrowth) X(kStraggler) X(kSlowStep) \
   X(kCollectiveMismatch) X(kCpuOnlyBuild) X(kDeadRank) X(kDeadlock) X(kDelayedError) X(kDeviceAssert) \
   X(kDriverTooOld) X(kDuplicateGpu) X(kForkAfterInit) X(kGpuFault) X(kIdleGpu) X(kInvalidOrdinal) X(kJitFallback) \
   X(kLibraryConflict) X(kMaskMalformed) X(kMaskSetTooLate) X(kMissingRank) X(kNetworkError) X(kNoKernelImage) \
   X(kOrdinalRemap) X(kOutOfMemory) X(kP2pMismatch) X(kPtxTooNew) X(kReplicaShapeMismatch) X(kStalledCollective) \
-  X(kStalledJob) X(kStalledKernel) X(kStraggler) X(kStrayContext) X(kUnexplainedFailure) X(kWrongDeviceOperand) \
+  X(kStalledJob) X(kStalledKernel) X(kStrayContext) X(kUnexplainedFailure) X(kWrongDeviceOperand) \
   X(kWrongDeviceStream) X(kCudaUnavailable)
 // clang-format on
 

@@ -1,11 +1,14 @@
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS report/*.cpp commands/*.cpp attach/*.cpp run/*.cpp watch/*.cpp check/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS report/*.cpp profile/*.cpp commands/*.cpp attach/*.cpp run/*.cpp watch/*.cpp check/*.cpp)
 add_library(commands STATIC ${sources})
 target_link_libraries(commands PUBLIC analyzers PRIVATE trace_writer libraries::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
                       cuda13_headers libraries::elfutils libraries::unwind libraries::zlib libraries::zstd libraries::lz4)
 target_compile_definitions(commands PUBLIC GPUTRACE_VERSION="${PROJECT_VERSION}")
 include(html/Page.cmake)
+# These only assemble or read a little JSON, and that library's templates are slow to optimise.
+file(GLOB json_sources profile/*.cpp commands/diff.cpp commands/profile.cpp)
+set_source_files_properties(${json_sources} PROPERTIES COMPILE_OPTIONS -O1)
 
 # `gputrace kernel install` writes this file out, so that a tarball needs no Python package.
 file(READ notebook/gputrace.py magic)

@@ -9,6 +9,7 @@
 #include "tools/commands/export.hpp"
 #include "tools/commands/kernel.hpp"
 #include "tools/commands/preload.hpp"
+#include "tools/commands/profile.hpp"
 #include "tools/report/terminal.hpp"
 
 namespace gputrace {
@@ -123,6 +124,37 @@ void add_watch(CLI::App& app, int& status) {
   command.add_option("--interval", options.interval_seconds, "Between readings (default: 1)")
       ->type_name("SECONDS")
       ->check(CLI::Range(0.1, 3600.0));
+}
+
+void add_profile(CLI::App& command, int (*run)(const ProfileOptions&), int& status) {
+  ProfileOptions& options = run_with(command, run, status);
+  add_choice(command, options.choice);
+  command.add_option("--format", options.format)->check(CLI::IsMember({"text", "json"}));
+  command
+      .add_option_function<int>(
+          "--rank", [&](int rank) { options.rank = rank; }, "Show this rank")
+      ->type_name("N");
+  add_list(command, "--user-code", options.user_code, "Count this installed code as your own")->type_name("PATH");
+}
+
+void add_steps(CLI::App& app, int& status) {
+  add_profile(*app.add_subcommand("steps", "Show step times, and where they went, by rank and line"), steps_command,
+              status);
+}
+
+void add_memory(CLI::App& app, int& status) {
+  add_profile(*app.add_subcommand("memory", "Show who holds each GPU's memory, by process, library and line"),
+              memory_command, status);
+}
+
+void add_diff(CLI::App& app, int& status) {
+  CLI::App& command = *app.add_subcommand("diff", "Show what differs between a good run and a bad one");
+  DiffOptions& options = run_with(command, diff_command, status);
+  command.add_option("GOOD", options.good, "A trace, folder or pack, or the id of a run in this folder")->required();
+  command.add_option("BAD", options.bad, "The same, of the other run")->required();
+  command.add_option("--format", options.format)->check(CLI::IsMember({"text", "json"}));
+  add_list(command, "--user-code", options.user_code, "Count this installed code as your own")->type_name("PATH");
+  command.footer("Exit status: 0 no difference that matters, 1 differences, 2 the tool could not do its job.");
 }
 
 void add_check(CLI::App& app, int& status) {
@@ -241,8 +273,8 @@ void add_commands(CLI::App& app, std::vector<std::string>& arguments, int& statu
       "Print the shim's path, for LD_PRELOAD");
   add_run(app, arguments, status);
   add_report(*app.add_subcommand("report", "Diagnose a recorded job (also: gputrace-report)"), status);
-  for (const auto add : {add_attach, add_watch, add_check, add_dump, add_export, add_pack, add_devices, add_explain,
-                         add_kernel, add_completion})
+  for (const auto add : {add_attach, add_watch, add_steps, add_memory, add_diff, add_check, add_dump, add_export,
+                         add_pack, add_devices, add_explain, add_kernel, add_completion})
     add(app, status);
 }
 

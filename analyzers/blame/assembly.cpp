@@ -27,6 +27,7 @@ void gather_hosts(Job& job) {
     append(host.samples, process->host_evidence.samples);
     append(host.links, process->host_evidence.links);
     append(host.health, process->host_evidence.health);
+    append(host.clocks, process->host_evidence.clocks);
     append(host.events, process->host_evidence.events);
   }
   for (auto& [name, host] : job.hosts) {

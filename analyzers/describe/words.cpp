@@ -72,6 +72,17 @@ std::string duration(int64_t nanoseconds) {
   return seconds < 48 * 3600 ? counted(seconds / 3600, "hour") : counted(seconds / (24 * 3600), "day");
 }
 
+std::string fine_duration(double nanoseconds) {
+  const double milliseconds = nanoseconds / 1e6;
+  if (milliseconds < 0.00005) return "0 ms";
+  if (milliseconds >= 120'000) return duration(static_cast<int64_t>(nanoseconds));
+  if (milliseconds >= 999.5) return fmt::format("{:.3g} s", milliseconds / 1000);
+  return milliseconds >= 0.01 ? fmt::format("{:.{}g} ms", milliseconds, milliseconds < 1 ? 2 : 3)
+                              : fmt::format("{:.4f} ms", milliseconds);
+}
+
+std::string percent(double share) { return fmt::format("{:.0f} %", std::clamp(share, 0.0, 1.0) * 100); }
+
 std::string first_line(std::string_view text, size_t most) {
   text = slice(text, text.find_first_not_of("\n "));
   const std::string_view line = take_until(text, '\n');

@@ -25,6 +25,10 @@ std::string counted(uint64_t count, std::string_view singular, std::string_view 
 std::string with_commas(uint64_t number);
 std::string byte_size(uint64_t bytes);
 std::string duration(int64_t nanoseconds);
+// "0.42 ms", "153 ms", "1.27 s"
+std::string fine_duration(double nanoseconds);
+// 0.934 gives "93 %".
+std::string percent(double share);
 // The first line, cut to a width.
 std::string first_line(std::string_view text, size_t most = 200);
 std::string signal_name(int signal);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "analyzers/knowledge/memory_messages.hpp"
 #include "analyzers/knowledge/sign.hpp"
 #include "tracer/format/text.hpp"
 
@@ -129,6 +130,8 @@ void explain(const Stacks& stacks, Exception& exception) {
   }
   exception.meanings = reading.meanings();
   if (exception.means(Meaning::kBeyondLimit)) exception.excess = excess_in(exception.message);
+  if (const MemoryAccount account = memory_account_in(exception.message); account.requested)
+    exception.memory = std::make_shared<MemoryAccount>(account);
   if (exception.message.starts_with(kRedacted)) exception.message.clear();
 }
 
@@ -161,7 +164,8 @@ std::string redacted_message(std::string_view message) {
   };
   std::string first_line = phrases(Field::kFirstLine, first_line_of(message));
   for (const std::string& device : devices_named(first_line_of(message))) first_line += '|' + device;
-  const std::string rest = phrases(Field::kMessage, message) + phrases(Field::kDriverLog, message);
+  const std::string rest = phrases(Field::kMessage, message) + phrases(Field::kDriverLog, message) +
+                           (memory_account_in(message).requested ? memory_figures_in(message) : "");
   return first_line.empty() && rest.empty() ? "" : std::string(kRedacted) + first_line + '\n' + rest;
 }
 

@@ -66,6 +66,12 @@ constexpr std::pair<Function, Landmark> kLandmarks[] = {
     {{"/loops/evaluation_loop.py"}, Landmark::kEvaluation},
     {{"/rank_zero.py", "wrapped_fn"}, Landmark::kOnlyOnRankZero},
     {{"torch/_dynamo/eval_frame.py"}, Landmark::kCompiledCall},
+    {{"torch/nn/modules/module.py", "_apply"}, Landmark::kModelLoading},
+    {{"torch/nn/modules/module.py", "apply"}, Landmark::kModelLoading},
+    {{"torch/serialization.py"}, Landmark::kModelLoading},
+    {{"", "load_state_dict"}, Landmark::kModelLoading},
+    {{"", "from_pretrained"}, Landmark::kModelLoading},
+    {{"", "load_weights"}, Landmark::kModelLoading},
 };
 
 }  // namespace

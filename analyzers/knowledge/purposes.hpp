@@ -37,6 +37,7 @@ enum class Landmark {
   kEvaluation,
   kOnlyOnRankZero,
   kCompiledCall,
+  kModelLoading,
 };
 bool is_landmark(const Frame& frame, Landmark landmark);
 bool passes(std::span<const Frame> frames, Landmark landmark);

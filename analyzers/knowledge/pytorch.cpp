@@ -39,6 +39,14 @@ std::span<const Sign> pytorch_signs() {
       {kAboutCapture, kFirstLine, "during cuda graph capture"},
       {kToHostArray, kMessage, "to numpy"},
 
+      // vLLM and SGLang.
+      {kTooLittleFree, kFirstLine, "free memory on device", "on startup is less than"},
+      {kTooLittleFree, kFirstLine, "memory capacity is unbalanced"},
+      {kTooLittleFree, kFirstLine, "no available memory for the cache blocks"},
+      {kTooLittleFree, kFirstLine, "not enough", "memory"},
+      {kTooLittleFree, kFirstLine, "insufficient", "memory"},
+      {kTooLittleFree, kFirstLine, "free", "gib"},
+
       {kOutOfSharedMemory, kMessage, "file </torch_", "no space left on device"},
       {kOutOfSharedMemory, kMessage, "unable to write to file </torch_"},
       {kOutOfHostMemory, kMessage, "defaultcpuallocator: can't allocate memory"},

@@ -43,6 +43,18 @@ struct Excess {
   int64_t limit;
 };
 
+// What a framework says of its GPU's memory when that runs out, in bytes.
+struct MemoryAccount {
+  std::optional<uint64_t> requested;
+  std::optional<uint64_t> capacity;
+  std::optional<uint64_t> free;
+  std::optional<uint64_t> in_use;       // By the whole process.
+  std::optional<uint64_t> allowed;      // A limit that the program set itself.
+  std::optional<uint64_t> allocated;    // In tensors.
+  std::optional<uint64_t> in_pools;     // Private ones, as of CUDA graphs.
+  std::optional<uint64_t> unallocated;  // Reserved, and in no tensor.
+};
+
 struct Exception {
   Raised how = Raised::kUncaught;
   int thread = 0;
@@ -59,6 +71,7 @@ struct Exception {
   std::string peer;                  // The other end of a connection that failed.
   std::vector<std::string> devices;  // That the message names, such as "cpu" and "cuda:0", in that order.
   std::optional<Excess> excess;
+  std::shared_ptr<const MemoryAccount> memory;
 
   bool is_python() const { return how >= Raised::kReported && how <= Raised::kShown; }
   bool means(Meaning meaning) const { return meanings.has(meaning); }

@@ -12,6 +12,7 @@ struct HostEvidence {
   std::vector<HostSample> samples;
   std::vector<Link> links;
   std::vector<GpuHealth> health;
+  std::vector<GpuClocks> clocks;
   std::vector<KernelEvent> events;
 
   bool has(HostFeature feature) const { return !samples.empty() && (samples.back().features & feature) != 0; }

@@ -18,6 +18,7 @@ enum class Meaning : uint8_t {
   kToHostArray,     // A GPU's tensor was to become a NumPy array.
   kDoesNotExist,
   kOutOfMemory,
+  kTooLittleFree,  // The program refuses to start on the memory that is left.
   kForked,
   kPyTorchWithoutCuda,
   kJaxWithoutCuda,

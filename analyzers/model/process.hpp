@@ -8,6 +8,7 @@
 #include "analyzers/model/failures.hpp"
 #include "analyzers/model/history.hpp"
 #include "analyzers/model/host.hpp"
+#include "analyzers/model/profile.hpp"
 #include "analyzers/model/stacks.hpp"
 #include "analyzers/model/waits.hpp"
 #include "tracer/values/source_block.hpp"
@@ -140,6 +141,8 @@ struct Process {
   std::map<int, int64_t> progress_ns;  // By thread: its last call that was more than a question.
 
   Steps steps;
+  TimeProfile time;
+  std::vector<MemoryProfile> memory;  // By ordinal, of the GPUs that it allocated on.
   std::vector<CollectiveSite> collective_sites;
   std::vector<CaughtExceptions> caught;
   std::map<uint16_t, std::string> module_names;

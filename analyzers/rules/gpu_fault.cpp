@@ -106,11 +106,18 @@ void add_error(Trouble& trouble) {
   trouble.stops_work = trouble.is_certain = true;
 }
 
+// It asked for a GPU that CUDA does not list, or counted the GPUs and gave up.
+bool misses_a_gpu(const Failing& failing) {
+  const bool has_counted = failing.incident.call == nullptr && failing.incident.means(Meaning::kAboutDevices) &&
+                           failing.process.used_devices == 0;
+  return has_counted || bad_ordinal(failing);
+}
+
 // Without a GPU of its own, a process that could not start may have been kept from it by any.
 std::vector<const Device*> gpus_of(const Process& process, const Incident* incident) {
   std::vector<const Device*> gpus;
   const bool lacks_a_gpu = process.used_devices == 0 && incident != nullptr && process.start() != nullptr &&
-                           !process.start()->mask && (!process.started || bad_ordinal({process, *incident}));
+                           !process.start()->mask && (!process.started || misses_a_gpu({process, *incident}));
   const bool could_not_start =
       !process.started && process.failed_start && process.failed_start->result == cuda_result::kUnknown;
   for (const Device& device : lacks_a_gpu || could_not_start ? process.physical : process.devices) {
@@ -142,7 +149,7 @@ std::vector<Trouble> troubles_of(const Job& job) {
   for (const auto& process : job.processes) {
     const Incident* incident = incident_of_gpu(*process);
     if (const Incident* own = own_incident(*process);
-        incident == nullptr && own != nullptr && bad_ordinal({*process, *own}))
+        incident == nullptr && own != nullptr && misses_a_gpu({*process, *own}))
       incident = own;
     int64_t until_ns = process->ended() ? process->ended_ns.value_or(job.last_seen_ns) + kReportingDelay : INT64_MAX;
     if (incident != nullptr && incident->call != nullptr) until_ns = incident->call->latest_ns() + kReportingDelay;
@@ -168,7 +175,9 @@ bool has_hurt_the_job(const Analysis& analysis, const Trouble& trouble) {
   const Process& process = *trouble.process;
   if (trouble.incident == nullptr) {
     const bool never_started = !process.started && trouble.stops_work;
-    return never_started || (trouble.stops_work && analysis.waits.any_wait_ns(process) >= kLongWait);
+    // A peer's short timeout may have ended the job before the wait was a long one.
+    const int64_t least_wait_ns = process.ended() && !process.succeeded() ? 1 : kLongWait;
+    return never_started || (trouble.stops_work && analysis.waits.any_wait_ns(process) >= least_wait_ns);
   }
   if (trouble.stops_work) return true;
   // A rank that timed out or crashed on a GPU that is merely worn has probably done so for another reason.

@@ -164,6 +164,8 @@ std::optional<Finding> disk(const Failing& failing, const HostSample& sample) {
     finding.evidence.push_back(fmt::format("the working folder has {}", describe(sample.working_folder)));
   if (sample.temporary_folder.total > 0)
     finding.evidence.push_back(fmt::format("the folder for temporary files has {}", describe(sample.temporary_folder)));
+  if (!is_full && !finding.evidence.empty())
+    finding.evidence.emplace_back("so it is another disk, to which the line shown writes, or a quota");
   return finding;
 }
 
@@ -191,7 +193,7 @@ std::optional<Finding> pinned_memory(const Failing& failing, const HostSample& s
 void check_incident(const Analysis& analysis, const Failing& failing, Findings& found) {
   const Incident& incident = failing.incident;
   // A process looks at its host just after each failure.
-  const HostSample& sample = failing.process.host_evidence.sample_at(incident.time_ns - kSecond / 100);
+  const HostSample& sample = failing.process.host_evidence.sample_at(incident.time_ns);
   for (const auto explain : {descriptors, shared_memory, locked_memory, disk, address_space, pinned_memory}) {
     std::optional<Finding> finding = explain(failing, sample);
     if (!finding) continue;

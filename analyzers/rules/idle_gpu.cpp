@@ -16,16 +16,25 @@ bool ran_out_of_memory(const Analysis& analysis) {
   });
 }
 
+// A GPU that had no room is not one to spare.
+std::vector<int> spare_ordinals(const Analysis& analysis, const Process& process) {
+  std::vector<int> idle = idle_ordinals(analysis.job, process);
+  for (const Incident& incident : process.incidents) {
+    if (const auto shortage = memory_shortage(analysis.job, {process, incident})) std::erase(idle, shortage->ordinal);
+  }
+  return idle;
+}
+
 Findings check(const Analysis& analysis) {
   std::set<std::string_view> hosts;
   const Process* first = nullptr;
   for (const auto& process : analysis.job.processes) {
-    if (process->used_devices == 0 || idle_ordinals(analysis.job, *process).empty()) continue;
+    if (process->used_devices == 0 || spare_ordinals(analysis, *process).empty()) continue;
     hosts.insert(process->host);
     if (first == nullptr) first = process.get();
   }
   if (first == nullptr) return {};
-  const std::vector<int> idle = idle_ordinals(analysis.job, *first);
+  const std::vector<int> idle = spare_ordinals(analysis, *first);
   const bool ran_out = ran_out_of_memory(analysis);
   Finding finding{
       .severity = ran_out ? Severity::kWarning : Severity::kNote,

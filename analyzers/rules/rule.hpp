@@ -50,7 +50,8 @@ struct Rule {
   std::string_view data;
 
   Depth depth;
-  bool means_hang = false;  // While its finding holds, ranks wait.
+  bool means_hang = false;         // While its finding holds, ranks wait.
+  bool foretells_failure = false;  // So its warning is printed while the job runs.
   // It also reasons from what did not happen, which evidence that starts in the middle of a job cannot show.
   bool needs_history = true;
   bool lists_evidence_of_notes = false;

@@ -1,14 +1,17 @@
 #include <algorithm>
+#include <cmath>
 
-#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/lost_time.hpp"
 
 namespace gputrace {
 namespace {
 
 constexpr int64_t kNoticeable = kSecond / 50;
+constexpr int64_t kMostDrift = 10'000;  // Two hosts' clocks differ in rate by one part in this many at most.
 constexpr size_t kSamples = 200;
 constexpr size_t kEnough = 8;
 
+// For a trace without step times, or a job without steps.
 // Creation returns on all ranks at about the same moment, so times since then can be compared across hosts.
 bool check_communicator(const Communicator& communicator, Findings& found) {
   const Members& members = communicator.members;
@@ -27,7 +30,8 @@ bool check_communicator(const Communicator& communicator, Findings& found) {
       second = std::max(second, {operation->called_ns - member->created_ns, member});
       if (second > last) std::swap(second, last);
     }
-    if (last.first - second.first < kNoticeable) continue;
+    const bool may_be_drift = last.second->process->host != second.second->process->host;
+    if (last.first - second.first < kNoticeable + (may_be_drift ? last.first / kMostDrift : 0)) continue;
     ++uneven;
     delays[last.second].push_back(last.first - second.first);
   }
@@ -48,11 +52,32 @@ bool check_communicator(const Communicator& communicator, Findings& found) {
   return false;
 }
 
+Finding describe_loss(const Analysis& analysis, const Loss& loss) {
+  Finding finding = finding_for(analysis, loss);
+  const bool in_turn = loss.who == Loss::Who::kRanksInTurn;
+  const std::string who = in_turn ? "now one rank and now another" : names_of(loss.culprits);
+  const std::string host = loss.culprits.size() == 1 ? " on " + loss.shown->host : "";
+  finding.summary = fmt::format("{}{} {} up the others for {} of the time, by {}", who, host,
+                                loss.culprits.size() > 1 ? "hold" : "holds", share_words(loss), cause_words(loss));
+  if (in_turn) {
+    finding.evidence.push_back(fmt::format("some rank was late in {:.0f} of those steps, by {} on average",
+                                           loss.late_steps, fine_duration(loss.ns * loss.steps / loss.late_steps)));
+  }
+  finding.data.emplace_back("in_turn", in_turn);
+  finding.data.emplace_back("median_delay_ms", std::llround(loss.ns * loss.steps / loss.late_steps / 1e6));
+  finding.data.emplace_back("late_collectives", std::llround(loss.late_steps));
+  return finding;
+}
+
 Findings check(const Analysis& analysis) {
   Findings found;
+  for (const Loss& loss : losses_of(analysis.job, analysis.locator)) {
+    if (loss.who != Loss::Who::kAll) found.push_back(describe_loss(analysis, loss));
+  }
   for (const Communicator& communicator : analysis.job.communicators) {
-    const bool spans_processes = communicator.members.front()->process != communicator.members.back()->process;
-    if (spans_processes && check_communicator(communicator, found)) break;
+    const Process* first = communicator.members.front()->process;
+    const bool spans_processes = first != communicator.members.back()->process;
+    if (spans_processes && first->time.measured_steps == 0 && check_communicator(communicator, found)) break;
   }
   return found;
 }
@@ -62,10 +87,14 @@ Findings check(const Analysis& analysis) {
 extern const Rule kStraggler{
     .name = "straggler",
     .meaning =
-        "One rank's host reaches the collectives last nearly every time, by 20 ms or more, so the others wait for it.",
-    .example = "Rank 0 writes a log line to a slow file system at every step.",
-    .fix = "Find what that rank's CPU does that the others' do not.",
-    .data = "median_delay_ms, late_collectives",
+        "Some ranks are late in most steps, or different ones in turn, and the others wait for them. The cause is on "
+        "their host, with the line, or on their GPU. It is a warning if a fifth of the time or more is lost, and "
+        "otherwise a note. Only durations are compared, so the hosts' clocks need not agree.",
+    .example = "Rank 3 reads its share of the data from a slow disk, and 63 GPUs wait for it at every step.",
+    .fix = "It depends on the cause, which the finding names. `gputrace steps` compares the ranks.",
+    .data =
+        "median_delay_ms, late_collectives; if the trace has step times, also in_turn, cause (as for slow-step), "
+        "lost_percent, lost_ms, step_ms, steps, since_step",
     .depth = Depth::kObservation,
     .check = check};
 

@@ -28,22 +28,15 @@ Steps training_steps(const Trace& trace) {
   return steps;
 }
 
-// Of the loops that hold most of the work, the outermost. Those inside it run over layers, blocks or chunks.
 std::optional<wire::Loop> main_loop(const Trace& trace, int64_t after_ns) {
   std::vector<Defined<wire::Loop>> loops = trace.all<wire::Loop>();
   std::erase_if(loops,
                 [&](const wire::Loop& loop) { return loop.returns < 2 || trace.time_ns(loop.last_ticks) < after_ns; });
-  // It was at work for one pass before its first return, and for one after its last.
-  const auto work_in = [](const wire::Loop& loop) {
-    const auto returns = static_cast<double>(loop.returns);
-    return static_cast<double>(loop.last_work - loop.first_work) / (returns - 1) * (returns + 1);
-  };
   double most = 0;
   for (const wire::Loop& loop : loops) most = std::max(most, work_in(loop));
-  std::erase_if(loops, [&](const wire::Loop& loop) { return work_in(loop) < most * 0.6; });
+  std::erase_if(loops, [&](const wire::Loop& loop) { return work_in(loop) < most * wire::kMostOfTheWork; });
   if (loops.empty()) return std::nullopt;
-  return std::ranges::min(
-      loops, {}, [](const wire::Loop& loop) { return std::pair(wire::order_of(loop.head), loop.is_one_call); });
+  return std::ranges::min(loops, {}, [](const wire::Loop& loop) { return wire::depth_of(loop); });
 }
 
 // As the shim counted them, for as long as both rings reach back.

@@ -25,6 +25,7 @@ HostEvidence import_host(const Trace& trace) {
   read_values<wire::HostSample>(trace, &HostSample::time_ns, host.samples);
   read_values<wire::Link>(trace, &Link::seen_ns, host.links);
   read_values<wire::GpuHealth>(trace, &GpuHealth::time_ns, host.health);
+  read_values<wire::GpuClocks>(trace, &GpuClocks::time_ns, host.clocks);
   read_values<wire::KernelEvent>(trace, &KernelEvent::time_ns, host.events);
   return host;
 }

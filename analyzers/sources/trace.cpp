@@ -5,6 +5,7 @@
 
 #include "analyzers/sources/history.hpp"
 #include "analyzers/sources/host.hpp"
+#include "analyzers/sources/profile.hpp"
 #include "analyzers/sources/replay.hpp"
 #include "analyzers/sources/snapshot.hpp"
 #include "analyzers/sources/trace_limits.hpp"
@@ -190,6 +191,7 @@ std::unique_ptr<Process> import_trace(Trace trace, const ImportBudget& budget) {
   read_memory(trace, process);
   count_work(trace, process);
   import_history(trace, process);
+  import_profile(trace, budget.batches, process);
   process.host_evidence = import_host(trace);
   for (const Failure& failure : trace.failures) {
     const bool is_nccls = failure.head.kind == wire::FailureKind::kNcclMessage ||

@@ -13,6 +13,7 @@
 #include "shim/call/call.hpp"
 #include "shim/cuda/devices.hpp"
 #include "shim/cuda/machine.hpp"
+#include "shim/cuda/memory.hpp"
 #include "shim/cupti/subscription.hpp"
 #include "shim/nccl/last_error.hpp"
 #include "tracer/writer/settings.hpp"
@@ -46,7 +47,7 @@ struct Checked {
 }
 
 inline void finish(Call& call) {
-  if (call.result != 0 || !session.cuda_ready.load(kRelaxed)) [[unlikely]]
+  if (call.result != 0 || call.finds_memory_taken || !session.cuda_ready.load(kRelaxed)) [[unlikely]]
     note_circumstances(call);
   call.finish();
 }
@@ -54,7 +55,8 @@ inline void finish(Call& call) {
 template <class Recorder>
 [[gnu::noinline]] void record_afterwards(Entry entry, Recorder recorder, int result, Level outer) {
   const Restore keep_errno(errno);
-  constexpr bool kOnlyAsks = std::is_same_v<Recorder, Checked> || std::is_same_v<Recorder, DeviceQuery>;
+  constexpr bool kOnlyAsks = std::is_same_v<Recorder, Checked> || std::is_same_v<Recorder, DeviceQuery> ||
+                             std::is_same_v<Recorder, MemoryQuery>;
   if (!recording() && !(kOnlyAsks ? start_probing() : start_recording())) return;
   const Restore level(this_thread.level, Level::kShim);
   Call call(entry, outer);

@@ -29,6 +29,15 @@ struct ThreadState {
   const void* context;
   const void* nested_kernel;   // The driver's handle for the kernel that a runtime call is launching.
   const void* refused_kernel;  // Of the thread's last launch that failed.
+  bool drives_gpu;             // It has launched something, so its time counts.
+  bool times_launch;           // The launch that it is in is one of the few whose end is timed.
+  uint64_t clock_due;          // Its first call from then on has the time before it put down to something.
+  wire::Site last_clocked_site;
+  uint64_t last_launch_stream;
+  uint64_t last_work_ticks;
+  uint64_t last_collective_stream;
+  uint64_t last_marker;        // The event that it last recorded on one of those streams,
+  uint64_t last_marker_ticks;  // and when.
   wire::Site last_work_site;
   uint64_t work_count;
   wire::Loop* last_loop;

@@ -58,15 +58,20 @@ class Call {
       if (kind == Kind::kLaunch) ++cursor_->chunk->launches;
       cursor_->commit(kSize);
     }
+    if (kind != Kind::kLaunch && outer_ == Level::kJob) clock_call(*event);
     return *stored;
   }
 
-  // For an opened launch or collective.
-  void count_as_work() const {
-    if ((flags & wire::kCaptured) != 0)
-      note_captured_work();
-    else if (outer_ != Level::kNccl)
-      count_work(event->site, event->begin);
+  // For an opened launch, graph launch or collective.
+  void count_as_work(uint64_t stream) const {
+    if ((flags & wire::kCaptured) != 0) return note_captured_work();
+    if (outer_ == Level::kNccl) return;
+    const bool is_collective = event->kind == Kind::kCollective;
+    (is_collective ? this_thread.last_collective_stream : this_thread.last_launch_stream) = stream;
+    count_work(*event);
+    const bool may_replay_one =
+        event->kind == Kind::kGraphLaunch && session.writer.header().identity.first_communicator != 0;
+    if (is_collective || may_replay_one) note_collective_in_flight();
   }
 
   // Takes over the thread's latest event in the call ring.
@@ -140,6 +145,7 @@ class Call {
   int32_t result = 0;
   uint8_t flags = 0;
   bool timed = true;
+  bool finds_memory_taken = false;
   bool implies_initialisation = true;  // If it succeeds.
 
  private:
@@ -149,6 +155,10 @@ class Call {
     if (event == nullptr) return;
     if (timed) std::atomic_ref(event->end).store(ticks(), kRelaxed);
     store_release(event->result, result);
+    if (this_thread.times_launch)
+      clock_finished_launch(*event);
+    else if (event->kind != Kind::kLaunch && outer_ == Level::kJob)
+      clock_finished_call(*event);
   }
   void finish_unusual();
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "shim/cuda/memory_totals.hpp"
 #include "shim/process/driver.hpp"
 #include "tracer/format/hash.hpp"
 
@@ -80,6 +81,7 @@ void repaint(uint64_t address, uint64_t size, AddressMap::Tenant inner) {
 void erase(uint32_t index) {
   wire::Allocation& slot = allocation_at(index);
   const uint64_t address = slot.address;
+  count_allocation(slot, Change::kFreed);
   store_release(slot.address, 0);
   free_slots()[live.free_count++] = slots()[index];
   std::copy(starts() + index + 1, starts() + live.count, starts() + index);
@@ -140,6 +142,7 @@ void add_allocation(const wire::Allocation& allocation) {
   unpublished.address = 0;
   allocation_at(index) = unpublished;
   store_release(allocation_at(index).address, address);
+  count_allocation(allocation, Change::kMade);
 
   const uint64_t lowest = address_map.extent == 0 ? address : std::min<uint64_t>(address_map.lowest, address);
   address_map.extent = std::max(address_map.lowest + address_map.extent, address + allocation.size) - lowest;

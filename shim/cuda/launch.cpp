@@ -117,7 +117,7 @@ void Launch::enter(Call& call) {
   graph = word(note_capture(call, call.stream(stream)));
   call.timed = false;
   call.open(Kind::kLaunch, payload(call, kernel), word(handle));
-  call.count_as_work();
+  call.count_as_work(call.stream(stream));
 }
 
 // Arguments are read only now: the GPU has its work sooner, and CUDA has shown that they can be read.

@@ -217,6 +217,7 @@ void examine_machine() {
 }
 
 void note_if_out_of_memory(Call& call) {
+  if (call.finds_memory_taken) note_memory_state(call.refresh_device());
   if (call.result != cuda_result::kOutOfMemory) return;
   const Kind kind = call.event != nullptr ? call.event->kind : Kind::kOther;
   if (kind == Kind::kAllocate)

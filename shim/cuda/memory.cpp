@@ -10,6 +10,7 @@ struct PhysicalMemory {
   WordMap<uint64_t, 1 << 16> sizes;  // Of those on a device that have not been released.
   std::atomic<uint64_t> bytes[wire::kMaxDevices];
   std::atomic<bool> uses_pools;
+  std::atomic<uint32_t> queries;
 };
 PER_TRACE(PhysicalMemory, physical);
 
@@ -100,6 +101,19 @@ uint64_t bytes_held_on(int device) {
   return bytes_allocated_on(device, Memory::kDevice) +
          std::max(bytes_allocated_on(device, Memory::kMapped), physical.bytes[device].load()) +
          std::max(bytes_allocated_on(device, Memory::kPool), reserve_of_pool(device));
+}
+
+bool MemoryQuery::wanted(int result) const {
+  constexpr uint32_t kMostQueries = 4;
+  return result == 0 && available != nullptr && total != nullptr && *available < *total / 10 * 9 &&
+         physical.queries.load(kRelaxed) < kMostQueries && physical.queries++ < kMostQueries;
+}
+
+void MemoryQuery::leave(Call& call) const {
+  constexpr uint64_t kContextBytes = uint64_t{2} << 30;
+  const int device = call.device();
+  if (call.result != 0 || available == nullptr || total == nullptr || device >= wire::kMaxDevices) return;
+  call.finds_memory_taken = *available + (device >= 0 ? bytes_held_on(device) : 0) + kContextBytes < *total;
 }
 
 void MapPhysical::enter(Call& call) const {

@@ -52,6 +52,14 @@ struct ReleasePhysical {
 // With what is made but not mapped, and what the device's pool keeps for reuse.
 uint64_t bytes_held_on(int device);
 
+// A program that finds too little free may refuse to start, with no call failing. So who has the rest is noted here.
+struct MemoryQuery {
+  const size_t* available;
+  const size_t* total;
+  bool wanted(int result) const;
+  void leave(Call& call) const;
+};
+
 struct MapPhysical {
   Word address;
   size_t size;

@@ -130,12 +130,17 @@ struct OwnOperands {
                                static_cast<uint32_t>(launch.shared_bytes)};
   ++cursor.chunk->launches;
   cursor.commit(kSize);
-  if (outer != Level::kNccl) count_work(site, event->begin);
+  if (outer != Level::kNccl) {
+    this_thread.last_launch_stream = stream;
+    count_work(*event);
+  }
   this_thread.level = Level::kCuda;
   return event;
 }
 
 void RepeatedLaunch::leave(const Entry& entry, Launch& launch, wire::Event& event, int result, Level outer) {
+  if (this_thread.times_launch) [[unlikely]]
+    clock_finished_launch(event);
   // A child that the call forked comes back through here too.
   if (this_thread.id != 0 && (result != 0 || !finish_plain_launch(event, *launch.kernel->layout, launch.arguments)))
       [[unlikely]]

@@ -82,6 +82,7 @@ void EventInterval::leave(Call& call) const {
 bool Poll::wanted(int result) const {
   const uint64_t handle = kind == Kind::kPollEvent ? event.value : stream.value + 1;
   if (result == 0) return forget_poll(handle), true;
+  if (this_thread.drives_gpu && this_thread.level == Level::kJob) clock_unfinished_poll(handle);
   auto& last = last_poll(handle);
   // Cheaper than the cycle counter.
   const int64_t now = clock_ns(CLOCK_MONOTONIC_COARSE);

@@ -41,7 +41,7 @@ void DeriveGraph::leave(Call& call) const {
 void GraphLaunch::enter(Call& call) const {
   open_handles(call, Kind::kGraphLaunch, stream, executable);
   call.payload<wire::Handles>().detail = captured_kernels(executable.value);
-  call.count_as_work();
+  call.count_as_work(call.stream(stream));
 }
 
 void GraphLaunch::leave(Call& call) const {

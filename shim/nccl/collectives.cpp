@@ -88,7 +88,7 @@ void Collective::enter(Call& call) {
   record.in_handler = site.python != 0 && note_exception_in_flight();
   record.module = module_at(site.python);
   call.open_at(site, Kind::kCollective, record);
-  call.count_as_work();
+  call.count_as_work(stream_handle);
   count_at_site(*call.event, record);
   if (graph != nullptr && communicator != nullptr) add_captured(word(graph), *communicator, record);
   const bool foreign_stream =

@@ -1,5 +1,6 @@
 #include "shim/python/survey.hpp"
 
+#include "shim/python/collections.hpp"
 #include "shim/python/model_names.hpp"
 #include "shim/python/monitoring.hpp"
 #include "shim/python/objects.hpp"
@@ -19,6 +20,7 @@ int survey(void*) {
   const NoCollection no_collection;
   note_packages();
   name_running_module();
+  watch_collections();
   const wire::Identity& identity = session.writer.header().identity;
   // A job of one process has no ranks that could part, and need not pay for each exception that it catches.
   if (identity.world_size > 1 || identity.first_communicator != 0) {

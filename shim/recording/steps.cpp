@@ -15,6 +15,7 @@ struct Steps {
   std::atomic<bool> has_new_gradients;
   WordMap<wire::Loop*, size_t{2} * kMostLoops> loops;
   std::atomic<uint32_t> loop_count;
+  std::atomic<wire::Loop*> timed_loop;  // Whose passes are the steps, if a loop's are.
 };
 PER_TRACE(Steps, steps);
 
@@ -32,6 +33,28 @@ void count_pass(wire::PassKind kind, wire::Site site, uint64_t now) {
   store_release(passes->site.python, site.python);
   store_release(passes->began[count % wire::kTimedPasses], now);
   store_release(passes->count, count + 1);
+  const StepBasis basis = kind == wire::PassKind::kOptimizer ? StepBasis::kOptimizer : StepBasis::kBackward;
+  if (basis < step_basis()) return;
+  steps.timed_loop.store(nullptr, kRelaxed);
+  clock_step(basis, count + 1, false, now);
+}
+
+// A training step that has gone into a graph is from then on only a pass of the loop that launches it.
+bool is_after_training(const wire::Loop& loop) {
+  wire::Passes* backward = steps.passes[static_cast<size_t>(wire::PassKind::kBackward)];
+  const uint64_t count = backward != nullptr ? load_acquire(backward->count) : 0;
+  return count == 0 || (load_acquire(backward->was_captured) != 0 &&
+                        loop.first_ticks > load_acquire(backward->began[(count - 1) % wire::kTimedPasses]));
+}
+
+[[gnu::noinline]] void time_loop_if_main(wire::Loop& loop, uint64_t now) {
+  const wire::Loop* rival = steps.timed_loop;
+  const bool is_outer = rival != nullptr && wire::depth_of(loop) < wire::depth_of(*rival);
+  const double share_needed = is_outer ? wire::kMostOfTheWork : 1 / wire::kMostOfTheWork;
+  if ((rival != nullptr && wire::work_in(loop) < wire::work_in(*rival) * share_needed) || !is_after_training(loop))
+    return;
+  steps.timed_loop = &loop;
+  clock_step(StepBasis::kLoop, training_steps() + loop.returns, true, now);
 }
 
 [[gnu::noinline]] wire::Loop* find_loop(wire::Site head, bool is_one_call, uint64_t now) {
@@ -71,11 +94,21 @@ void count_return(wire::Site head, bool is_one_call, uint64_t now) {
   ++loop->returns;
   loop->last_ticks = now;
   loop->last_work = this_thread.work_count;
+  if (loop == steps.timed_loop.load(kRelaxed)) {
+    if (now >= next_step_due.load(kRelaxed)) clock_step(StepBasis::kLoop, training_steps() + loop->returns, false, now);
+  } else if (loop->returns >= 2 && (loop->returns <= 16 || loop->returns % 16 == 0)) {
+    time_loop_if_main(*loop, now);
+  }
 }
 
 void note_captured_work() {
   if (this_thread.stage != Stage::kBackward) return;
   if (wire::Passes* passes = passes_of(wire::PassKind::kBackward)) store_release(passes->was_captured, 1);
+}
+
+uint64_t present_step() {
+  wire::Loop* loop = steps.timed_loop;
+  return training_steps() + (loop != nullptr ? load_acquire(loop->returns) : 0);
 }
 
 uint64_t training_steps() {

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import real_jobs
 import replay
+import slowdowns
 from real_jobs import InvalidJob
 from scoring import RIGHT, UNDECIDED, WRONG, Job, score, targets
 
@@ -100,15 +101,26 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench accuracy", description=__doc__)
     parser.add_argument("--models", type=int, default=10_000, help="jobs built as models (default: 10000)")
     parser.add_argument("--real", type=int, default=300, help="jobs run through the shim (default: 300)")
+    parser.add_argument("--slow", type=int, default=150, help="jobs with a slowdown or none (default: 150)")
     parser.add_argument("--first-seed", type=int, default=0)
     at_once = min(5 * len(os.sched_getaffinity(0)), 40)
     parser.add_argument("--at-once", type=int, default=at_once, help="real jobs, which mostly sleep")
     parser.add_argument("--replay-model", type=int, metavar="SEED", help="show one model job in full")
     parser.add_argument("--replay-real", type=int, metavar="SEED", help="run one real job, and show it in full")
     options = parser.parse_args()
-    if min(options.models, options.real, options.first_seed, options.replay_model or 0, options.replay_real or 0) < 0:
+    if (
+        min(
+            options.models,
+            options.real,
+            options.slow,
+            options.first_seed,
+            options.replay_model or 0,
+            options.replay_real or 0,
+        )
+        < 0
+    ):
         parser.error("counts and seeds cannot be negative")
-    if options.at_once < 1 or options.models + options.real == 0:
+    if options.at_once < 1 or options.models + options.real + options.slow == 0:
         parser.error("that leaves no job to run")
     return options
 
@@ -121,6 +133,8 @@ def measure(options: argparse.Namespace) -> bool:
     if options.real:
         jobs = run_all_real(generate("real", options.first_seed, options.real), options.at_once)
         met &= meets_targets(f"Accuracy on {len(jobs)} jobs run through the shim, on the simulator", jobs)
+    if options.slow:
+        met &= slowdowns.measure(options.first_seed, options.slow, max(options.at_once // 2, 1))
     return met
 
 

@@ -3,8 +3,10 @@
 #include <cstring>
 #include <new>
 #include <string>
+#include <vector>
 
 #include "tracer/format/agreement.hpp"
+#include "tracer/format/profile.hpp"
 #include "tracer/writer/trace_folder.hpp"
 
 namespace gputrace {
@@ -47,6 +49,8 @@ class Rank {
     define_process();
     define_devices();
     train();
+    define_step_times();
+    define_memory();
     writer_.header().ending = job_.culprit < 0 ? wire::Ending::kExited : wire::Ending::kAborted;
     writer_.update_clock();
     writer_.abandon();
@@ -131,6 +135,45 @@ class Rank {
                hangs ? wire::kNotReturned : 0);
       }
     }
+  }
+
+  // Steps of 100 ms, in which the culprit also spends 15 ms on its loader. The others wait that much longer.
+  void define_step_times() {
+    constexpr uint32_t kCapacity = 128;
+    constexpr uint64_t kSteps = 40, kMeasured = kSteps - kWarmUpSteps;
+    writer_.update_clock();
+    const auto ticks_of = [&](double milliseconds) {
+      return static_cast<float>(milliseconds * 1e6 / writer_.header().clock.ns_per_tick);
+    };
+    const double loading = rank_ == job_.culprit ? 15 : 2, working = 20 + rank_ % 5;
+    wire::StepTimes times{{}, kCapacity, 1, StepBasis::kOptimizer, kSteps, kSteps, 0, kSteps, kMeasured};
+    std::vector<wire::StepSpan> spans(size_t{2} * kCapacity);
+    for (uint64_t step = 0; step < kSteps; ++step) {
+      wire::StepSpan& span = spans[step] = {step, 0, 1};
+      span.ticks[static_cast<size_t>(TimeUse::kBeforeUpload)] = ticks_of(loading);
+      span.ticks[static_cast<size_t>(TimeUse::kWork)] = ticks_of(working);
+      span.ticks[static_cast<size_t>(TimeUse::kSharedWait)] =
+          ticks_of(100 - loading - working + static_cast<double>(step % 3));
+      times.slowest = spans[kCapacity + step] = span;
+      for (size_t use = 0; use < kTimeUses && step >= kWarmUpSteps; ++use)
+        times.measured[use] += static_cast<uint64_t>(span.ticks[use]);
+    }
+    writer_.define(times, bytes_of(spans.data(), spans.size()));
+    for (const TimeUse use : {TimeUse::kBeforeUpload, TimeUse::kWork, TimeUse::kSharedWait}) {
+      wire::TimeTotal total{{}, site_, {}, use, {}, 1};
+      for (; total.open_step < kMeasured; ++total.open_step) {
+        total.open = {times.measured[static_cast<size_t>(use)] / kMeasured, 0, 1};
+        wire::close_open_step(total, writer_.header().clock.ns_per_tick);
+      }
+      writer_.define(total);
+    }
+  }
+
+  void define_memory() {
+    const uint64_t bytes = uint64_t{rank_ == job_.culprit ? 70U : 40U + rank_ % 7} << 30;
+    wire::DeviceMemory memory{{}, device_, 1, bytes, bytes, 1, 1, 1, 2, {{bytes / 2, bytes / 2}, {bytes, bytes}}};
+    writer_.define(memory);
+    writer_.define(wire::MemoryTotal{{}, site_, device_, 0, bytes, 2});
   }
 
   wire::Operand operand(int buffer, uint16_t parameter = 0) const {

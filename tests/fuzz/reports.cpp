@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <mutex>
 
+#include "analyzers/compare/differences.hpp"
 #include "tests/fuzz/require.hpp"
 #include "tools/html/html.hpp"
+#include "tools/profile/memory.hpp"
+#include "tools/profile/steps.hpp"
 #include "tools/report/json.hpp"
 #include "tools/report/report.hpp"
 #include "tools/report/terminal.hpp"
@@ -55,6 +58,10 @@ void check_reports(Selection selection) {
     const std::string json = render_json(report);
     check_text(json);
     require(Json::accept(json), "the JSON report is valid");
+    check_text(steps_text(steps_json(report, std::nullopt, true)));
+    check_text(memory_text(memory_json(report, std::nullopt, 2)));
+    const Side side{*report.job, report.locator};
+    require(std::ranges::none_of(compare(side, side).differences, &Difference::matters), "a run is like itself");
     if (with_page) require(!contains(render_html(report), {"\0", 1}), "the page is text");
     const bool lost = std::any_of(report.job->processes.begin(), report.job->processes.end(),
                                   [&](const auto& process) { return damaged.contains(process->provenance.token); });

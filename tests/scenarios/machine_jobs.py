@@ -1,5 +1,6 @@
-"""Small jobs under `gputrace run`, for the tests of faults that are the machine's."""
+"""Small jobs under `gputrace run`, for the tests of the machine's faults, and of time and memory."""
 
+import json
 import textwrap
 
 from harness import GPUTRACE, PYTHON, SOURCES, marked_line
@@ -33,3 +34,14 @@ def kind_of(finding):
 def packed(host, *options):
     assert host.tool("pack", "-o", "job.pack", *options).returncode == 0
     return host.report("job.pack")
+
+
+def trained(host, text, machine="", ranks=None, run=under_run, **options):
+    """A job that has a `trainer`."""
+    return run(host, "from training import *\ntrainer = Trainer()\n" + textwrap.dedent(text), machine, ranks, **options)
+
+
+def figures(host, *command, status=0):
+    result = host.tool(*command, "--format", "json")
+    assert result.returncode == status, result.stderr + result.stdout
+    return json.loads(result.stdout)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 COMMITTED = Path(__file__).resolve().parents[1] / "fixtures/jobs"
-JUDGEMENT = ("rule", "severity", "confidence", "category", "culprit_ranks", "victim_ranks")
+JUDGEMENT = ("rule", "severity", "confidence", "category", "action", "culprit_ranks", "victim_ranks")
 WORDING = ("summary", "evidence", "fix", "fingerprint")
 
 

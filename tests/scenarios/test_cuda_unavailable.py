@@ -132,6 +132,7 @@ def test_srun_is_not_advised_where_it_started_all_tasks(host):
 
 def test_a_late_mask_that_changes_nothing_needs_no_nvml(host):
     script = host.script(
-        "from gpu import *\nallocate()\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'\nallocate(), cudart.cudaMemset(allocate(), 0, 4)"
+        "from gpu import *\nallocate()\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'\n"
+        "allocate(), cudart.cudaMemset(allocate(), 0, 4)"
     )
     host.diagnose(PYTHON, script, status=0, GPUTRACE_NVML=0).assert_silent()

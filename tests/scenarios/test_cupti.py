@@ -40,6 +40,12 @@ STATIC_LOOP = f"""
 """
 
 
+def link_real_library(host):
+    """The simulator replaces it under its own path."""
+    (link := host.folder / REAL.name).symlink_to(REAL)
+    return link
+
+
 def cupti_gap(report):
     (gap,) = [gap["message"] for gap in report["gaps"] if gap["kind"] == "cupti"]
     return gap
@@ -97,11 +103,12 @@ def test_kernels_that_were_seen_to_end_are_cleared_of_a_fault(host, cupti, lines
         ("/nowhere/libcupti.so", "cannot be loaded from /nowhere/libcupti.so"),
         (BUILD / "programs/libnext_user.so", "cannot be loaded from"),
         ("maybe", "must be 0, 1 or the path"),
-        (REAL, "it refused to start"),
+        ("./libcupti.so.13", "it refused to start"),
     ],
     ids=["absent", "another library", "bad value", "real"],
 )
 def test_without_it_the_job_and_the_recording_go_on(host, value, reason):
+    link_real_library(host)
     result = host.run(PYTHON, host.script(LAUNCHES), GPUTRACE_CUPTI=value, status=0)
     (line,) = result.stderr.splitlines()
     report = host.report()
@@ -167,7 +174,7 @@ def test_a_copy_that_the_job_has_loaded_is_used(host):
     script = host.script(
         f"""
         import ctypes
-        ctypes.CDLL("{REAL}")
+        ctypes.CDLL("{link_real_library(host)}")
         from gpu import *
         allocate()
         print(len({{line.split()[-1] for line in open("/proc/self/maps") if "libcupti" in line}}))

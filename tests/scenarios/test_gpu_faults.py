@@ -150,3 +150,21 @@ def test_a_size_that_equals_a_low_address_is_no_pointer(host):
         launch("innocent", None, block, c_void_p(1 << 26)), launch("work", None, block), synchronize()
     """
     preloaded(host, text, "--kernel work:illegal-address").first("delayed-error", "work")
+
+
+@pytest.mark.parametrize(("machine", "rule"), [("--broken 1:lost", "gpu-fault"), ("--gpu A100:80:32:3", None)])
+def test_a_job_that_counts_its_gpus_and_gives_up(host, machine, rule):
+    text = "cudart.cudaGetDeviceCount(byref(count := ctypes.c_int()))\nassert count.value == 4, 'need 4 GPUs'"
+    report = under_run(host, text, machine)
+    assert report.first(rule or "unexplained-failure")["action"] == ("drain-node" if rule else "fix-job")
+
+
+def test_a_peers_short_timeout_does_not_hide_a_hung_gpu(host):
+    text = """
+        w = connected_world()
+        launch("work", w.stream), w.all_reduce()
+        if RANK == 0: watch(w.stream, timeout=2)
+        w.wait()
+    """
+    report = under_run(host, text, "--kernel work:xid=119:gpu=1", ranks=2)
+    assert report.first("gpu-fault", "Xid 119", culprits=[1])["action"] == "reset-gpu"

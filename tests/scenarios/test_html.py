@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from harness import BUILD, BUSY_HOST, GPUTRACE, PROGRAMS, PYTHON, SHIM, marked_line
+from machine_jobs import fault_line, trained
 from test_attach import STUCK
 from viewers import HOSTILE, build_nvtx, chromium, new_page, record_kernel_runs
 
@@ -177,6 +178,22 @@ def test_kernel_runs_are_the_only_gpu_times(host, browser):
         assert [line.split("|")[0] for line in lines if "on the GPU" in line] == ["scale", "scale"]
 
 
+def test_steps_and_memory_of_one_rank(host, browser):
+    text = """
+        for step in range(40):
+            from_loader(time.sleep, 0.06)  # fault
+            allocate(256 << 20)
+            trainer.step()
+    """
+    trained(host, text)
+    with opened(browser, host, status=0) as page:
+        place = f"at job.py:{fault_line(host)}"
+        assert f"waiting for data {place}" in texts(page, "#steps .facts tr")[1]
+        assert "grows by 256 MiB in each step" in texts(page, "#memory .chip")
+        page.locator("#memory svg").hover()
+        assert re.match(r"from step \d+ at most [\d.]+ GiB", texts(page, ".tooltip")[0])
+
+
 def test_1024_ranks(host, browser):
     arguments = [f"{host.folder}/", "1024", "200", "1", "1", "777"]
     subprocess.run([BUILD / "benchmarks/write_job", *arguments], check=True)
@@ -190,6 +207,8 @@ def test_1024_ranks(host, browser):
             assert (page.locator(".dots i").count(), texts(page, ".node:has(.culprit)")) == (1024, ["node97"])
             page.click(".node:has-text('node127')")
             assert texts(page, ".host .user b")[-1] == "rank 1023"
+            assert "the line marks rank 777" in texts(page, "#steps h3")[1]
+            assert "rank 777: 70 GiB of 80 GiB" in texts(page, "#memory summary")[0]
             page.uncheck("#collectives input")
             assert page.locator(".grid tr + tr").count() == 1024
     finally:

@@ -48,4 +48,4 @@ def test_a_capture_that_began_unseen_does_not_hide_the_next(host):
         graph_of(stream, lambda: launch("captured", stream))
     """
     preloaded(host, text, status=0)
-    assert ["captured" in event["flags"] for event in host.events("--kind", "launch")] == [True]
+    assert [event.get("captured") for event in host.events("--kind", "launch")] == [True]

@@ -31,7 +31,8 @@ def failing(result, text, nth=0):
         ),
         (
             "remote",
-            "socketPollConnect: connect to 10.0.0.2<1> returned No route to host, exceeded error retry count after 35 attempts",
+            "socketPollConnect: connect to 10.0.0.2<1> returned No route to host, "
+            "exceeded error retry count after 35 attempts",
             "unreachable",
             "restart",
         ),
@@ -43,7 +44,8 @@ def failing(result, text, nth=0):
         ),
         (
             "system",
-            "Error while attaching to shared memory segment /dev/shm/nccl- (size 0), error: No such file or directory (2)",
+            "Error while attaching to shared memory segment /dev/shm/nccl- (size 0), "
+            "error: No such file or directory (2)",
             "shared-memory",
             "fix-job",
         ),
@@ -57,13 +59,15 @@ def failing(result, text, nth=0):
         ),
         (
             "internal",
-            "NET/IB : Attempted to merge incompatible devices: [0]a:1/IB and [1]b:1/RoCE. Try selecting NICs of only one link type using NCCL_IB_HCA",
+            "NET/IB : Attempted to merge incompatible devices: [0]a:1/IB and [1]b:1/RoCE. "
+            "Try selecting NICs of only one link type using NCCL_IB_HCA",
             "mixed-adapters",
             "fix-job",
         ),
         (
             "cuda",
-            "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 at MC group 0 offset 0 : CUDA error 401 'x'.",
+            "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 "
+            "at MC group 0 offset 0 : CUDA error 401 'x'.",
             "fabric-manager",
             "restart",
         ),
@@ -117,7 +121,8 @@ def test_each_complaint_has_its_own_cause(host, result, text, cause, action):
     [
         ("Error while creating shared memory segment /dev/shm/nccl-a (size 9637888)", "probable"),
         (
-            "Error while creating shared memory segment /dev/shm/nccl-a (size 9637888), error: No space left on device (28)",
+            "Error while creating shared memory segment /dev/shm/nccl-a (size 9637888), "
+            "error: No space left on device (28)",
             "proven",
         ),
     ],

@@ -116,7 +116,7 @@ def test_a_missing_symbol_is_laid_to_its_own_library_and_to_whoever_loaded_that(
     link("libframework.so", "void cublasLtNew(void); void f(void) { cublasLtNew(); }")
     text = "for name in ('cudart.so.12', 'other.so', 'framework.so'): ctypes.CDLL(f'./lib{name}')"
     run_ranks(host, 1, text).first(
-        "library-conflict", "libcublasLt.so.12 lacks cublasLtNew", "first loaded for ./libother.so"
+        "library-conflict", "libcublasLt.so.12 lacks cublasLtNew", "first loaded for ", "/libother.so"
     )
 
 

@@ -141,7 +141,7 @@ def test_invalid_ordinal(host, program):
 
 def test_all_gpus_hidden(host, program):
     host.diagnose(program, "fall-back", CUDA_VISIBLE_DEVICES="-1").assert_silent()
-    host.diagnose(program, "healthy", CUDA_VISIBLE_DEVICES="").first("invalid-ordinal", "hides all")
+    host.diagnose(program, "healthy", CUDA_VISIBLE_DEVICES="").first("cuda-unavailable", "hides all")
 
 
 def test_mask_set_too_late(host, program):
@@ -197,7 +197,9 @@ def test_an_error_left_over_from_a_probe(host):
 
 def test_gpu_fault(host, program):
     report = host.diagnose(program, "healthy", machine="--kernel scale:ecc")
-    assert report.first("gpu-fault", report["processes"][0]["devices"][0]["uuid"], "drain")["category"] == "hardware"
+    assert (
+        report.first("gpu-fault", report["processes"][0]["devices"][0]["uuid"], "--gpu-reset")["category"] == "hardware"
+    )
 
 
 def test_an_abort_is_an_unexplained_failure(host, program):

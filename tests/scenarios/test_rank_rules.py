@@ -326,9 +326,8 @@ def test_a_hardware_fault_takes_the_place_of_the_dead_rank(host):
 
 @pytest.mark.parametrize("late", ["RANK == 2", "RANK == i % 3"])
 def test_straggler(host, late):
-    report = finished(host, 3, f"w = world()\nfor i in range(14): time.sleep(0.2 * ({late})), w.all_reduce(), w.wait()")
-    report.assert_silent()
-    assert [note["culprit_ranks"] for note in report.of_rule("straggler")] == ([[2]] if late == "RANK == 2" else [])
+    report = finished(host, 3, f"w = world()\nfor i in range(18): time.sleep(0.2 * ({late})), w.all_reduce(), w.wait()")
+    assert [each["culprit_ranks"] for each in report.problems] == ([[2]] if late == "RANK == 2" else [])
 
 
 def test_an_absent_file_is_a_gap_and_not_a_corpse(host):

@@ -45,7 +45,8 @@ def test_a_real_driver_without_a_gpu_is_not_too_old(host, program):
     assert report.first("cuda-unavailable")["data"]["result"] == 100
 
 
+@without_gpu
 @both_runtimes
 def test_a_real_runtime_without_any_driver(host, program):
-    report = host.diagnose(PROGRAMS / program, "healthy", machine="--real-runtime --driver none")
+    report = host.diagnose(PROGRAMS / program, "healthy", machine=None)
     report.first("driver-too-old", "there is no NVIDIA driver")

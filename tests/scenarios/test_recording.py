@@ -153,6 +153,7 @@ def compile_check(source, folders):
 TABLE = (ROOT / "shim/api/table.def").read_text()
 SIGNATURES = """
 #define __CUDA_RUNTIME_H__
+#include <cuda.h>
 #include <nccl.h>
 #include "shim/base/signatures.hpp"
 using namespace gputrace::shim;
@@ -168,6 +169,8 @@ def same_types(rows):
 def test_the_types_that_the_table_spells_out_match_the_runtimes_headers(major, majors):
     rows = re.findall(rf"^RUNTIME_IN\((?:{majors}), (\w+), (.+?), \(", TABLE, re.MULTILINE)
     folders = [NVIDIA[12] / f"cuda_{part}/include" for part in ("runtime", "nvcc", "cccl")] if major == 12 else []
+    # It is newer than these headers.
+    rows = [row for row in rows if row[0] != "cudaMemcpyWithAttributesAsync"]
     assert len(rows) > 8
     compile_check(f"#include <cuda_runtime_api.h>\n{SIGNATURES}{same_types(rows)}", folders + CUDA13_HEADERS)
 

@@ -174,7 +174,9 @@ def test_the_job_outlives_a_crash_of_the_wrapper(host):
 
 def test_signals_still_pass_once_the_witnesses_are_killed(host):
     job = SignalLog(host, WRAPPED, terminal=Terminal())
-    for witness in set(descendants(job.top)) - {job.pid}:
+    witnesses = [pid for pid in descendants(job.top) if Path(f"/proc/{pid}/comm").read_text() == "sig-witness\n"]
+    assert len(witnesses) == 2
+    for witness in witnesses:
         os.kill(witness, SIGKILL)
         host.wait_until(lambda witness=witness: is_gone(witness))
     job.deliver("terminal", SIGINT)

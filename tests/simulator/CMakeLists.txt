@@ -85,11 +85,10 @@ add_objects(sim_nvml_objects HEADERS cuda13_headers SOURCES libraries/nvml.cpp)
 add_stand_in(sim_nvml nvidia-ml 1 KIND nvml OBJECTS sim_nvml_objects NAMES_FROM "${CUDA13_ROOT}/include/nvml.h"
              HEADERS cuda13_headers LINK sim_machine sim_ledger)
 
-# In a folder of its own, so that only tests which ask for it meet it.
-add_library(sim_cupti SHARED libraries/cupti.cpp)
-set_target_properties(sim_cupti PROPERTIES OUTPUT_NAME cupti SUFFIX .so.13 LIBRARY_OUTPUT_DIRECTORY "${output}/cupti")
-target_link_libraries(sim_cupti PRIVATE cuda13_headers ${CMAKE_DL_LIBS})
-add_dependencies(simulator sim_cupti)
+# In a folder of its own, so that a search of the library path does not find it.
+add_objects(sim_cupti_objects HEADERS cuda13_headers SOURCES libraries/cupti.cpp)
+add_stand_in(sim_cupti cupti 13 VERSIONED KIND cupti OBJECTS sim_cupti_objects HEADERS cuda13_headers)
+set_target_properties(sim_cupti PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${output}/cupti")
 
 add_fat_binary(sim_cublas_kernels libraries/cublas.ptx)
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cpp)

@@ -100,8 +100,8 @@ class Exporter {
         if (track_number == 0) add_name("thread", number, track_number = ++last_id_, track.name);
         const Point point{std::max<int64_t>(slice.begin_ns - origin_ns_, 0), number, track_number};
         add_slice(view, slice, point);
-        if (slice.activity == Activity::kCollective) note_collective(process, *slice.call, point);
-        if (slice.activity == Activity::kKernelRun)
+        if (slice.activity == SliceKind::kCollective) note_collective(process, *slice.call, point);
+        if (slice.activity == SliceKind::kKernelRun)
           runs.emplace_back(slice.call, point);
         else if (slice.call != nullptr && !trace.spans.empty())
           calls.emplace(slice.call, point);
@@ -141,7 +141,7 @@ class Exporter {
 
   // Demangling a framework's kernel takes far longer than all else.
   std::string name_of(const TraceView& view, const Slice& slice) {
-    const bool is_launch = slice.activity == Activity::kLaunch && slice.call->kind == Kind::kLaunch;
+    const bool is_launch = slice.activity == SliceKind::kLaunch && slice.call->kind == Kind::kLaunch;
     if (slice.span == nullptr && !is_launch) return json_string(slice_name(view, slice));
     const auto [known, is_new] =
         names_.try_emplace({slice.activity, is_launch ? slice.call->payload<wire::Launch>().kernel : slice.span->name});
@@ -150,7 +150,7 @@ class Exporter {
   }
 
   void add_slice(const TraceView& view, const Slice& slice, Point point) {
-    const bool on_gpu = slice.activity == Activity::kKernelRun;
+    const bool on_gpu = slice.activity == SliceKind::kKernelRun;
     std::string details = fmt::format(R"("clock":"{}"{})", on_gpu ? "GPU" : "host", place_of(view.process, slice.site));
     if (!on_gpu) details += fmt::format(R"(,"thread":{})", slice.thread);
     if (slice.open) details += R"(,"unfinished":true)";
@@ -165,7 +165,7 @@ class Exporter {
     file_.add(fmt::format(R"("ph":"X","pid":{},"tid":{},"ts":{},"dur":{},"cat":"{}","name":{},"args":{{{}}})",
                           point.process, point.track, microseconds(point.time_ns),
                           microseconds(std::max<int64_t>(slice.end_ns - origin_ns_ - point.time_ns, 0)),
-                          activity_name(slice.activity), name_of(view, slice), details));
+                          slice_kind_name(slice.activity), name_of(view, slice), details));
     ++slices_;
   }
 
@@ -202,7 +202,7 @@ class Exporter {
   std::map<FlowKey, std::vector<Point>> collectives_;
   // Of the present process, as JSON.
   std::map<std::pair<wire::Id, wire::Id>, std::string> places_;
-  std::map<std::pair<Activity, wire::Id>, std::string> names_;
+  std::map<std::pair<SliceKind, wire::Id>, std::string> names_;
 };
 
 Processes chosen_processes(const Job& job, const std::vector<int>& ranks) {

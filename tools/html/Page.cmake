@@ -14,7 +14,7 @@ function(embed name)
 endfunction()
 
 embed(kStyle style.css)
-embed(kScript elements.js findings.js machines.js grids.js timeline.js stacks.js main.js)
+embed(kScript elements.js findings.js machines.js charts.js steps.js memory.js grids.js timeline.js stacks.js main.js)
 file(CONFIGURE OUTPUT page.inc CONTENT "@literals@" @ONLY)
 
 file(GLOB html_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/*.cpp")

@@ -6,6 +6,8 @@
 #include "analyzers/describe/ranks.hpp"
 #include "analyzers/knowledge/knowledge.hpp"
 #include "tools/html/sections.hpp"
+#include "tools/profile/memory.hpp"
+#include "tools/profile/steps.hpp"
 #include "tools/report/snapshots.hpp"
 #include "tools/report/terminal.hpp"
 #include "tools/report/text.hpp"
@@ -15,7 +17,7 @@ namespace {
 
 #include "page.inc"
 
-constexpr size_t kMostFindings = 100, kMostStacks = 64, kMostFrames = 200;
+constexpr size_t kMostFindings = 100, kMostStacks = 64, kMostFrames = 200, kMostGpusInFull = 8;
 
 // With debug information, a system library's frames have file names that look like anybody's.
 bool is_own(const Report& report, const Frame& frame) {
@@ -135,6 +137,8 @@ Json page_data(const Report& report) {
           {"findings", {{"total", count}, {"shown", findings}}},
           {"gaps", gaps},
           {"hosts", machines_json(report, roles)},
+          {"steps", steps_json(report, std::nullopt, false)},
+          {"memory", memory_json(report, std::nullopt, kMostGpusInFull)},
           {"grids", grids_json(report, roles, grids)},
           {"moments", moments_json(report, roles, grids)},
           {"stacks", stacks_json(report, roles)}};

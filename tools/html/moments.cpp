@@ -33,13 +33,13 @@ bool is_noise(const Slice& slice) {
   constexpr int64_t kNoticeable = kSecond / 20;
   if (slice.open || failed(slice) || slice.span != nullptr || slice.call == nullptr) return false;
   const bool is_bookkeeping =
-      slice.activity == Activity::kPoll || slice.activity == Activity::kOther || slice.call->has(wire::kInsideNccl);
+      slice.activity == SliceKind::kPoll || slice.activity == SliceKind::kOther || slice.call->has(wire::kInsideNccl);
   return is_bookkeeping && slice.end_ns - slice.begin_ns < kNoticeable;
 }
 
 // Whether this is the process's call in a grid's marked column.
 bool is_marked(const Process& process, const Slice& slice, const std::vector<Grid>& grids) {
-  if (slice.activity != Activity::kCollective) return false;
+  if (slice.activity != SliceKind::kCollective) return false;
   const wire::Collective& call = slice.call->payload<wire::Collective>();
   if (wire::is_transfer(call.operation)) return false;
   return std::any_of(grids.begin(), grids.end(), [&](const Grid& grid) {
@@ -72,9 +72,9 @@ void keep_last(std::vector<Track>& tracks) {
 }
 
 std::string remark_on(const TraceView& view, const Slice& slice) {
-  if (slice.open) return slice.activity == Activity::kRange ? "never closed" : "has not returned";
+  if (slice.open) return slice.activity == SliceKind::kRange ? "never closed" : "has not returned";
   if (failed(slice)) return result_name(view.call_of(*slice.call));
-  if (slice.activity != Activity::kCollective) return "";
+  if (slice.activity != SliceKind::kCollective) return "";
   const uint64_t sequence = slice.call->payload<wire::Collective>().sequence;
   return sequence != 0 ? fmt::format("number {} on its communicator", sequence) : "not run";
 }
@@ -102,7 +102,7 @@ Json moments_json(const Report& report, const Roles& roles, const std::vector<Gr
       Json slices = Json::array();
       for (const Slice& slice : track.slices) {
         const size_t label = labels.index({slice_name(view, slice), places.of(view.process, slice.site),
-                                           std::string(activity_name(slice.activity)), remark_on(view, slice),
+                                           std::string(slice_kind_name(slice.activity)), remark_on(view, slice),
                                            slice.open                          ? "open"
                                            : failed(slice)                     ? "failed"
                                            : is_marked(*process, slice, grids) ? "marked"

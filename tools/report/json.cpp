@@ -12,13 +12,6 @@ namespace {
 
 constexpr int kSchema = 1;
 
-template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
-
-Json or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
-
 Json snapshot_json(const Process& process) {
   if (!process.sighting || !process.sighting->by_attach) return {};
   Json environment = Json::object(), gpus = Json::array();
@@ -101,8 +94,7 @@ Json finding_json(const Finding& finding, Locator* locator, bool full_stacks) {
     for (const Frame& frame : locator->stack(*finding.place.process, finding.place.site, full_stacks))
       stack.push_back(frame_json(frame));
   }
-  Json location = finding.location ? frame_json(*finding.location) : Json();
-  if (finding.location) location["source"] = or_null(locator->source_line(*finding.place.process, *finding.location));
+  const Json location = finding.location ? location_json(*finding.place.process, finding.location, *locator) : Json();
   std::vector<std::string> evidence = finding.evidence;
   for (size_t row = 1; row < finding.table.size(); ++row) {
     std::vector<std::string> cells;
@@ -162,10 +154,20 @@ std::string json_text(const Json& value, int indent) {
   return value.dump(indent, ' ', true, Json::error_handler_t::replace) + '\n';
 }
 
+Json location_json(const Process& process, const std::optional<Frame>& frame, Locator& locator) {
+  if (!frame) return {};
+  Json location = frame_json(*frame);
+  location["source"] = or_null(locator.source_line(process, *frame));
+  return location;
+}
+
+Json document_head() { return {{"schema", kSchema}, {"tool_version", GPUTRACE_VERSION}}; }
+
 Json document_json(const Verdict& verdict, const Json& subject, Locator* locator, bool full_stacks) {
   std::string_view name = verdict.is_inconclusive() ? "inconclusive" : "clean";
   if (verdict.has_problems()) name = "findings";
-  Json document{{"schema", kSchema}, {"tool_version", GPUTRACE_VERSION}, {"verdict", name}};
+  Json document = document_head();
+  document["verdict"] = name;
   document.update(subject);
   document["findings"] = Json::array();
   for (const Finding& finding : verdict.findings)

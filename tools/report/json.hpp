@@ -11,6 +11,16 @@ using Json = nlohmann::ordered_json;
 
 Json to_json(const Facts& facts);
 Json to_json(const Device& device);
+// Null if there is no frame.
+Json location_json(const Process& process, const std::optional<Frame>& frame, Locator& locator);
+// The fields that every document starts with.
+Json document_head();
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+inline Json or_null(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
 // The frame that all reports share, around the fields of `subject`. Findings that have a place need a locator.
 Json document_json(const Verdict& verdict, const Json& subject, Locator* locator = nullptr, bool full_stacks = false);

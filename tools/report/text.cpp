@@ -34,6 +34,12 @@ RunSummary summarise_run(const Report& report) {
                   is_alive && report.ending == Ending::kHung ? " and still running" : "")};
 }
 
+std::string heading(const Report& report) {
+  const RunSummary run = summarise_run(report);
+  return printable(fmt::format("run {}: {}, started {}, {}", report.selection.run, run.program,
+                               friendly_time(report.selection.started_ns), run.size));
+}
+
 std::string problem_counts(const Verdict& verdict) {
   return fmt::format("{}, {}", counted(verdict.count(Severity::kError), "error"),
                      counted(verdict.count(Severity::kWarning), "warning"));
@@ -67,12 +73,6 @@ std::string place_of(const Finding& finding, const Frame& frame) {
 namespace {
 
 constexpr size_t kMostFindings = 12;
-
-std::string heading(const Report& report) {
-  const RunSummary run = summarise_run(report);
-  return printable(fmt::format("run {}: {}, started {}, {}", report.selection.run, run.program,
-                               friendly_time(report.selection.started_ns), run.size));
-}
 
 std::string title(const Finding& finding, bool colour) {
   constexpr Ink kInks[] = {Ink::kRed, Ink::kYellow, Ink::kCyan};

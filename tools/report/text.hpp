@@ -11,6 +11,9 @@ struct RunSummary {
 };
 RunSummary summarise_run(const Report& report);
 
+// "run 8812: train.py, started 08:12 (just now), 4 of 4 ranks on 1 host, succeeded"
+std::string heading(const Report& report);
+
 // Those counts, or why there is nothing to count.
 std::string totals(const Report& report);
 // "train.py:33 in step"

@@ -24,27 +24,27 @@ struct TrackKey {
   }
 };
 
-Activity activity_of(const Event& call) {
+SliceKind activity_of(const Event& call) {
   switch (call.kind) {
     case Kind::kLaunch:
     case Kind::kGraphLaunch:
-      return Activity::kLaunch;
+      return SliceKind::kLaunch;
     case Kind::kAllocate:
     case Kind::kFree:
     case Kind::kCopy:
     case Kind::kFill:
-      return Activity::kMemory;
+      return SliceKind::kMemory;
     case Kind::kCollective:
-      return Activity::kCollective;
+      return SliceKind::kCollective;
     case Kind::kSyncDevice:
     case Kind::kSyncStream:
     case Kind::kSyncEvent:
-      return Activity::kWait;
+      return SliceKind::kWait;
     case Kind::kPollStream:
     case Kind::kPollEvent:
-      return Activity::kPoll;
+      return SliceKind::kPoll;
     default:
-      return Activity::kOther;
+      return SliceKind::kOther;
   }
 }
 
@@ -79,7 +79,7 @@ void add_lanes(const std::string& name, std::vector<Slice> slices, std::vector<T
         slice.end_ns = around.back()->end_ns;
         slice.open = true;
       }
-      const bool may_nest = slice.thread == around.back()->thread && slice.activity != Activity::kKernelRun;
+      const bool may_nest = slice.thread == around.back()->thread && slice.activity != SliceKind::kKernelRun;
       if (slice.end_ns <= around.back()->end_ns && (may_nest || lane + 1 == kMostLanes)) break;
     }
     if (lane == enclosing.size()) {
@@ -100,7 +100,7 @@ class Builder {
       for (const Event* call : *calls) add_call(*call);
     }
     for (const Failure& failure : trace_.failures) {
-      Slice& slice = add({Group::kThread, {0, 0, failure.head.thread}}, Activity::kException, failure.head.ticks, 0);
+      Slice& slice = add({Group::kThread, {0, 0, failure.head.thread}}, SliceKind::kException, failure.head.ticks, 0);
       slice.thread = failure.head.thread;
       slice.site = site_of(failure.head.site);
       slice.failure = &failure;
@@ -122,7 +122,7 @@ class Builder {
         {latest_ns_, process_.last_seen_ns, process_.ended_ns.value_or(0), seen_alive ? trace_.read_ns : 0});
   }
 
-  Slice& add(const TrackKey& key, Activity activity, uint64_t begin, uint64_t end) {
+  Slice& add(const TrackKey& key, SliceKind activity, uint64_t begin, uint64_t end) {
     const int64_t begin_ns = trace_.time_ns(begin);
     const int64_t end_ns = end == 0 ? begin_ns : std::max(begin_ns, trace_.time_ns(end));
     latest_ns_ = std::max(latest_ns_, end_ns);
@@ -147,7 +147,7 @@ class Builder {
     for (const Span& open : trace_.spans) {
       if (open.kind != Kind::kOpenRange) continue;
       const auto close = closes.find(&open);
-      Slice& slice = add({Group::kRanges, {0, 0, open.handle == 0 ? open.thread : 0}}, Activity::kRange, open.begin,
+      Slice& slice = add({Group::kRanges, {0, 0, open.handle == 0 ? open.thread : 0}}, SliceKind::kRange, open.begin,
                          close != closes.end() ? close->second->begin : 0);
       slice.open = close == closes.end();
       slice.thread = open.thread;
@@ -173,7 +173,7 @@ class Builder {
       const auto known = streams.find({run.device, run.handle});
       const TrackKey key = known != streams.end() ? TrackKey{Group::kStream, known->second, true}
                                                   : TrackKey{Group::kStream, {run.device, run.handle, 0}, true, true};
-      Slice& slice = add(key, Activity::kKernelRun, run.begin, run.end);
+      Slice& slice = add(key, SliceKind::kKernelRun, run.begin, run.end);
       slice.call = launches.of(run);
       slice.site = slice.call != nullptr ? site_of(slice.call->site) : Site{};
       slice.span = &run;
@@ -188,7 +188,7 @@ class Builder {
 
 }  // namespace
 
-std::string_view activity_name(Activity activity) {
+std::string_view slice_kind_name(SliceKind activity) {
   constexpr std::string_view kNames[] = {"launch", "memory",    "collective", "wait",      "poll",
                                          "other",  "exception", "range",      "kernel-run"};
   return kNames[static_cast<size_t>(activity)];
@@ -200,7 +200,7 @@ std::string slice_name(const TraceView& view, const Slice& slice) {
   if (slice.failure != nullptr) return describe(exception_of(view.trace, *slice.failure));
   if (slice.span == nullptr) return describe(view.process, view.call_of(*slice.call));
   const std::string_view name = view.trace.text(slice.span->name);
-  if (slice.activity == Activity::kKernelRun) return short_kernel_name(name);
+  if (slice.activity == SliceKind::kKernelRun) return short_kernel_name(name);
   return std::string(name.empty() ? "unnamed range" : name);
 }
 

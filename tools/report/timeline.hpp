@@ -7,15 +7,15 @@
 namespace gputrace {
 
 // Only kKernelRun is time on the GPU. The others are the host's: when a call was made, and how long it took to return.
-enum class Activity : uint8_t { kLaunch, kMemory, kCollective, kWait, kPoll, kOther, kException, kRange, kKernelRun };
+enum class SliceKind : uint8_t { kLaunch, kMemory, kCollective, kWait, kPoll, kOther, kException, kRange, kKernelRun };
 // "launch", "kernel-run"
-std::string_view activity_name(Activity activity);
+std::string_view slice_kind_name(SliceKind activity);
 
 // It points into its trace.
 struct Slice {
   int64_t begin_ns;
   int64_t end_ns;  // Equals begin_ns for calls that are not timed, such as launches.
-  Activity activity;
+  SliceKind activity;
   bool open = false;  // It had not ended by end_ns, when the process was last known to live.
   int32_t thread = 0;
   Site site;

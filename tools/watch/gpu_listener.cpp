@@ -42,12 +42,24 @@ bool tell_xids(int socket, const Nvml& nvml, int patience_ms) {
   return count != 0;
 }
 
+// About once a second, and only of a GPU that has been slowed.
+void tell_clocks(int socket, const Nvml& nvml, std::vector<GpuClocks>& gpus) {
+  const int64_t now_ns = clock_ns(CLOCK_REALTIME);
+  if (std::abs(now_ns - gpus.front().time_ns) < 1'000'000'000) return;
+  for (int index = 0; GpuClocks & gpu : gpus) {
+    const uint32_t reasons = nvml.slowdown_reasons(index);
+    gpu = {now_ns, gpu.looks + 1, gpu.slowed_looks + (reasons != 0 ? 1 : 0), gpu.reasons | reasons, index++};
+    if (gpu.slowed_looks != 0) tell(socket, {.kind = News::Kind::kClocks, .clocks = gpu});
+  }
+}
+
 void listen(int socket) {
   Nvml nvml(dlsym);
   if (nvml.count() <= 0) return;
   const bool hears_xids = nvml.listen_for_xids();
   tell_health(socket, nvml);
-  for (;;) {
+  for (std::vector<GpuClocks> clocks(nvml.count());;) {
+    tell_clocks(socket, nvml, clocks);
     const bool has_heard = hears_xids && tell_xids(socket, nvml, kLookPeriodMs);
     if (has_heard) tell_health(socket, nvml);
     // A storm of Xids must not keep a core busy.

@@ -13,10 +13,11 @@ namespace gputrace {
 class GpuListener {
  public:
   struct News {
-    enum class Kind { kXid, kHealth, kThatIsAll };
+    enum class Kind { kXid, kHealth, kClocks, kThatIsAll };
     Kind kind;
     KernelEvent xid;
     GpuHealth health;
+    GpuClocks clocks;
   };
 
   // Forks, so call it before there are threads. The process ends with this object, or at once if there is no NVML.

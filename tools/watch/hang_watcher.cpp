@@ -41,7 +41,7 @@ void HangWatcher::watch(const std::stop_token& stop) {
     const std::unique_ptr<Report> report = pace.read(settings_.choice);
     if (!report) continue;
     // A job that fails without hanging gets its report when it ends.
-    if (settings_.announces && (hang_duration_ns(*report) >= kSecond || !report->has_problems()))
+    if (settings_.announces && (hang_duration_ns(*report) >= kSecond || report->count(Severity::kError) == 0))
       fputs(announcer.news(*report).c_str(), stderr);
     const std::optional<Timeout> timeout = has_timeout() ? due_timeout(*report) : std::nullopt;
     if (!timeout || stop.stop_requested()) continue;

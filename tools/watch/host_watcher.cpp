@@ -45,6 +45,7 @@ void HostWatcher::look_at_links() {
 void HostWatcher::note(const GpuListener::News& news) {
   if (news.kind == GpuListener::News::Kind::kXid) record_.note_host(news.xid);
   if (news.kind == GpuListener::News::Kind::kHealth) record_.note_host(news.health);
+  if (news.kind == GpuListener::News::Kind::kClocks) record_.note_host(news.clocks);
 }
 
 void HostWatcher::look_closely() {

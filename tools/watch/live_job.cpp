@@ -109,6 +109,8 @@ std::string Announcer::news(const Report& report) {
     for (const Culprit& culprit : finding.culprits) key += ' ' + culprit.process->id();
     if (finding.severity == Severity::kError) {
       if (errors_.insert(key).second) text += announcement(finding, "error");
+    } else if (finding.severity == Severity::kWarning && rule_named(finding.rule)->foretells_failure) {
+      if (errors_.insert(std::string(finding.rule)).second) text += announcement(finding, "warning");
     } else if (is_about_waiting(finding)) {
       open_ns[key] = longest_wait_ns(report);
       if (open_ns[key] < 2 * longest_ended_ns_[key] && !announced_waits_.contains(key)) continue;

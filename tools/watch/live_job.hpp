@@ -32,8 +32,9 @@ class ReadingPace {
 
 class Announcer {
  public:
-  // A line for each error that is new, and for each long wait that began or ended. A wait that has ended before, as one
-  // for a checkpoint does, is news again only once it has lasted twice as long as it ever did.
+  // A line for each error that is new, for a failure that is on its way, and for each long wait that began or ended. A
+  // wait that has ended before, as one for a checkpoint does, is news again only once it has lasted twice as long as it
+  // ever did.
   std::string news(const Report& report);
 
  private:

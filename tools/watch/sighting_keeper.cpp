@@ -30,7 +30,8 @@ class SightingKeeper::Watched {
  public:
   explicit Watched(std::unique_ptr<ProcessObserver> found)
       : observer(std::move(found)),
-        file_(observer->trace_path(), observer->calls().file(), observer->calls().header().identity.nonce) {}
+        file_(kSightingFile, observer->trace_path(), observer->calls().file(),
+              observer->calls().header().identity.nonce) {}
 
   bool is_quiet() {
     if (!observer->check_for_calls()) return Clock::now() - called_ >= kQuiet;
@@ -62,7 +63,7 @@ class SightingKeeper::Watched {
 
   void flush() {
     if (!latest_ || is_saved_) return;
-    file_.save(*latest_);
+    save_sighting(file_, *latest_);
     is_saved_ = true;
     saved_ = Clock::now();
   }
@@ -79,7 +80,7 @@ class SightingKeeper::Watched {
   std::unique_ptr<ProcessObserver> observer;
 
  private:
-  SightingFile file_;
+  SideFile file_;
   std::optional<SightedProcess> latest_;
   bool is_saved_ = false;
   Clock::time_point called_ = Clock::now();
@@ -91,7 +92,7 @@ class SightingKeeper::Watched {
 bool SightingKeeper::Backoff::is_due(Clock::duration longest_pause) {
   const Clock::time_point now = Clock::now();
   if (now < next) return false;
-  next = now + std::min((now - since) / 8, longest_pause);
+  next = now + std::min((now - since) / 16, longest_pause);
   return true;
 }
 
@@ -113,10 +114,14 @@ void SightingKeeper::finish() {
   const std::lock_guard lock(mutex_);
   for (Watched& watched : watched_) watched.finish(signalled_.load() != kNever);
   watched_.clear();
+  sampler_.finish();
 }
 
 void SightingKeeper::keep(const std::stop_token& stop) {
-  for (std::chrono::nanoseconds pause = 1s; sleep_for(stop, pause);) {
+  // A short job's steps are over unless it is found soon.
+  constexpr auto kShortestPause = 250ms;
+  Clock::time_point next_look;
+  for (std::chrono::nanoseconds pause = kShortestPause; sleep_for(stop, pause);) {
     const std::lock_guard lock(mutex_);
     const int64_t cpu_before_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
     try {
@@ -126,14 +131,17 @@ void SightingKeeper::keep(const std::stop_token& stop) {
         return true;
       });
       if (search_.is_due(4s)) find_traced_processes(ProcessTree());
-      look_at_quiet_processes();
+      if (Clock::now() >= next_look) {
+        look_at_quiet_processes();
+        next_look = Clock::now() + 1s;
+      }
     } catch (const std::exception&) {
       // Out of memory, most likely. The job must not lose its supervisor over that.
       continue;
     }
     // About 2 % of one core, however many processes the host has.
     const std::chrono::nanoseconds cost(clock_ns(CLOCK_THREAD_CPUTIME_ID) - cpu_before_ns);
-    pause = std::clamp<std::chrono::nanoseconds>(50 * cost, 1s, 4s);
+    pause = std::clamp<std::chrono::nanoseconds>(50 * cost, kShortestPause, 4s);
   }
 }
 
@@ -143,10 +151,12 @@ void SightingKeeper::find_traced_processes(const ProcessTree& tree) {
   for (const ProcessId& id : tree.family_of(child_)) {
     if (std::ranges::any_of(watched_, [&](const Watched& watched) { return watched.observer->id() == id; })) continue;
     Backoff backoff = untraced_[id];
-    if (auto observer = backoff.is_due(30s) ? ProcessObserver::open(id) : nullptr)
+    if (auto observer = backoff.is_due(30s) ? ProcessObserver::open(id) : nullptr) {
+      sampler_.add(id, observer->trace_path(), observer->calls().header().identity.nonce);
       watched_.emplace_back(std::move(observer));
-    else
+    } else {
       still_untraced.emplace(id, backoff);
+    }
   }
   untraced_ = std::move(still_untraced);
   if (!watched_.empty()) has_found_trace_ = true;

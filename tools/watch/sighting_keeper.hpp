@@ -1,4 +1,5 @@
 // The thread of `gputrace run` that looks at the job's quiet processes, and saves the latest sighting of each.
+// It also tells the sampler of each traced process that it finds.
 #pragma once
 
 #include <atomic>
@@ -7,7 +8,7 @@
 #include <mutex>
 #include <thread>
 
-#include "tools/watch/process_tree.hpp"
+#include "tools/watch/pause_sampler.hpp"
 
 namespace gputrace {
 
@@ -51,6 +52,7 @@ class SightingKeeper {
   Backoff search_;
   std::map<ProcessId, Backoff> untraced_;
   std::list<Watched> watched_;
+  PauseSampler sampler_;
   std::jthread thread_;
 };
 

@@ -5,6 +5,7 @@
 
 #include "tools/attach/additions.hpp"
 #include "tools/watch/process_observer.hpp"
+#include "tools/watch/saved_samples.hpp"
 #include "tracer/format/snapshot.hpp"
 #include "tracer/reader/gzip.hpp"
 
@@ -34,7 +35,8 @@ int64_t time_of_latest(const Trace& trace, bool (*counts)(const wire::Event&)) {
 }
 
 std::optional<SightedProcess> saved_sighting(const Trace& trace, const std::string& path, const Descriptor& file) {
-  std::optional<SightedProcess> saved = SightingFile(path, file.get(), trace.header.identity.nonce).load();
+  std::optional<SightedProcess> saved =
+      load_sighting(SideFile(kSightingFile, path, file.get(), trace.header.identity.nonce));
   if (!saved) return std::nullopt;
   const bool is_alive = trace.liveness == Liveness::kAlive;
   const bool got_further = time_of_latest(trace, is_alive ? shows_activity : starts_work) > saved->taken_ns;
@@ -73,6 +75,7 @@ void add_sighting(Trace& trace, const std::string& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   char start[sizeof wire::kMagic];
   if (read_content_start(file.get(), start) != std::string_view(wire::kMagic, sizeof wire::kMagic)) return;
+  add_samples(trace, SideFile(kSamplesFile, path, file.get(), trace.header.identity.nonce));
   std::optional<SightedProcess> sighting = saved_sighting(trace, path, file);
   if (!sighting) sighting = quick_sighting(trace);
   if (!sighting) return;

@@ -50,6 +50,14 @@ enum class Type : uint16_t {
   kGpuHealth,
   kKernelEvent,
   kLibraryOrigin,
+  kStepTimes,
+  kTimeTotal,
+  kPulse,
+  kPauseSamples,
+  kCpuShortage,
+  kDeviceMemory,
+  kMemoryTotal,
+  kGpuClocks,
 };
 
 struct Definition {

@@ -14,6 +14,7 @@ struct HostRecord : Typed<kind> {
 using HostSample = HostRecord<Type::kHostSample, gputrace::HostSample>;
 using Link = HostRecord<Type::kLink, gputrace::Link>;                 // Updated in place.
 using GpuHealth = HostRecord<Type::kGpuHealth, gputrace::GpuHealth>;  // A GPU's first, and its latest.
+using GpuClocks = HostRecord<Type::kGpuClocks, gputrace::GpuClocks>;  // Updated in place.
 using KernelEvent = HostRecord<Type::kKernelEvent, gputrace::KernelEvent>;
 
 }  // namespace gputrace::wire

@@ -45,6 +45,18 @@ struct Loop : Typed<Type::kLoop> {
   uint64_t last_work;
 };
 
+// The launches and collectives in a loop that has returned at least twice. It was at work for one pass before its first
+// return, and for one after its last.
+constexpr double work_in(const Loop& loop) {
+  const auto returns = static_cast<double>(loop.returns);
+  return static_cast<double>(loop.last_work - loop.first_work) / (returns - 1) * (returns + 1);
+}
+
+// A job's steps are the passes of the outermost loop that holds this share of the busiest one's work. Those inside it
+// run over layers, blocks or chunks.
+inline constexpr double kMostOfTheWork = 0.6;
+constexpr std::pair<uint64_t, uint32_t> depth_of(const Loop& loop) { return {order_of(loop.head), loop.is_one_call}; }
+
 // One kind of collective or transfer, at one place.
 struct CollectiveSite : Typed<Type::kCollectiveSite> {
   Site site;

@@ -39,6 +39,7 @@ constexpr std::string_view kNvmlFunctions[] = {"nvmlInit_v2",
                                                "nvmlDeviceGetComputeMode",
                                                "nvmlDeviceGetFieldValues",
                                                "nvmlDeviceGetNvLinkState",
+                                               "nvmlDeviceGetCurrentClocksThrottleReasons",
                                                "nvmlEventSetCreate",
                                                "nvmlEventSetFree",
                                                "nvmlDeviceRegisterEvents",
@@ -208,6 +209,17 @@ GpuHealth Nvml::health(int index) const {
   if (health.compute_mode == ComputeMode::kExclusiveProcess && !memory(index, unused, holder).empty())
     health.first_holder = static_cast<int32_t>(holder[0].pid);
   return health;
+}
+
+uint32_t Nvml::slowdown_reasons(int index) const {
+  // Drivers of every age have this older name of nvmlDeviceGetCurrentClocksEventReasons.
+  using Function = decltype(nvmlDeviceGetCurrentClocksEventReasons);
+  nvmlDevice_t handle{};
+  unsigned long long reasons = 0;
+  if (!NVML(nvmlDeviceGetHandleByIndex_v2, index, &handle) ||
+      call<Function>(library_, "nvmlDeviceGetCurrentClocksThrottleReasons", handle, &reasons) != NVML_SUCCESS)
+    return 0;
+  return reasons & (kHardwareSlowdown | kSoftwareThermal | kHardwareThermal | kPowerBrake);
 }
 
 bool Nvml::listen_for_xids() {

@@ -47,6 +47,8 @@ class Nvml {
                                        std::span<wire::MemoryHolder> holders) const;
   // Without its time.
   GpuHealth health(int index) const;
+  // SlowdownReasons that hold now.
+  uint32_t slowdown_reasons(int index) const;
 
   // For as long as this object lives. False if no GPU allows it.
   bool listen_for_xids();

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "tracer/format/names.hpp"
+#include "tracer/format/profile.hpp"
 #include "tracer/format/snapshot.hpp"
 #include "tracer/format/totals.hpp"
 #include "tracer/reader/trace.hpp"
@@ -85,6 +86,12 @@ void Trace::blank_unused_frames() {
   for (const auto& record : all<wire::CaughtExceptions>()) mark({0, record.traceback});
   for (const auto& record : all<wire::ProcessGroup>()) mark(record.site);
   for (const auto& record : all<wire::GraphNode>()) mark(record.site);
+  for (const auto& record : all<wire::MemoryTotal>()) mark(record.site);
+  for (const auto& record : all<wire::PauseSamples>()) mark({0, record.stack});
+  for (const auto& record : all<wire::TimeTotal>()) {
+    mark(record.site);
+    mark(record.before);
+  }
   for_each_definition([&](wire::Id id, wire::Type type, std::span<char> body) {
     if ((type == wire::Type::kNativeFrame || type == wire::Type::kPythonFrame) && !used.contains(id))
       std::fill(body.begin(), body.end(), 0);

@@ -78,6 +78,23 @@ struct GpuHealth {
   char pci_bus_id[16]{};
 };
 
+// NVML's bits for the reasons that are not normal under load, as a power cap is.
+enum SlowdownReason : uint32_t {
+  kHardwareSlowdown = 0x8,
+  kSoftwareThermal = 0x20,
+  kHardwareThermal = 0x40,
+  kPowerBrake = 0x80,
+};
+
+// How often a GPU was found with its clocks held down.
+struct GpuClocks {
+  int64_t time_ns = 0;
+  uint32_t looks = 0;
+  uint32_t slowed_looks = 0;
+  uint32_t reasons = 0;
+  int32_t smi_index = -1;
+};
+
 // Something that the kernel or its NVIDIA module reported.
 struct KernelEvent {
   enum class Kind : uint8_t { kXid, kSwitchXid, kFellOffBus, kMemoryKill };

@@ -76,6 +76,12 @@ bool HostNotes::note(TraceWriter& writer, GpuHealth health) {
          health.uncorrected_errors > std::max<int64_t>(first.uncorrected_errors, 0);
 }
 
+bool HostNotes::note(TraceWriter& writer, const GpuClocks& clocks) {
+  if (clocks.smi_index < 0 || clocks.smi_index >= wire::kMaxDevices) return false;
+  store<wire::GpuClocks>(writer, clocks_[clocks.smi_index], clocks);
+  return true;
+}
+
 // The first few stay, since a cause comes before the storm that follows it.
 bool HostNotes::note(TraceWriter& writer, const KernelEvent& event) {
   const auto is_known = [&](wire::Id id) {

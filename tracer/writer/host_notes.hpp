@@ -14,6 +14,7 @@ class HostNotes {
   bool note(TraceWriter& writer, const HostSample& sample);
   bool note(TraceWriter& writer, std::span<const Link> links);
   bool note(TraceWriter& writer, GpuHealth health);
+  bool note(TraceWriter& writer, const GpuClocks& clocks);
   bool note(TraceWriter& writer, const KernelEvent& event);
 
  private:
@@ -25,6 +26,7 @@ class HostNotes {
   wire::Id links_[kMostLinks];
   wire::Id first_health_[wire::kMaxDevices];
   wire::Id latest_health_[wire::kMaxDevices];
+  wire::Id clocks_[wire::kMaxDevices];
   wire::Id events_[kMostEvents];
   size_t event_count_;
 };

@@ -9,7 +9,7 @@
 
 #include "tracer/inspect/process_status.hpp"
 
-#include "tracer/inspect/sighting_name.hpp"
+#include "tracer/inspect/side_file_names.hpp"
 #include "tracer/writer/retention.hpp"
 #include "tracer/writer/room.hpp"
 
@@ -107,8 +107,10 @@ bool read_header_at(int folder, const char* name, wire::Header& header) {
 }
 
 void remove_trace(int folder, const char* name, uint64_t nonce) {
-  unlinkat(folder, sighting_name(nonce).c_str(), 0);
-  unlinkat(folder, unfinished_sighting_name(nonce).c_str(), 0);
+  for (const std::string_view kind : {kSightingFile, kSamplesFile}) {
+    unlinkat(folder, side_file_name(kind, nonce).c_str(), 0);
+    unlinkat(folder, unfinished_side_file_name(kind, nonce).c_str(), 0);
+  }
   unlinkat(folder, name, 0);
 }
 

@@ -29,6 +29,9 @@ uint64_t share_for(wire::Type type, uint64_t capacity, Extent extent) {
     case wire::Type::kProcessGroup:
     case wire::Type::kGraphNode:
       return extent == Extent::kFull ? capacity / 2 : capacity / 8 * 7;
+    case wire::Type::kTimeTotal:
+    case wire::Type::kMemoryTotal:
+      return capacity / 16 * 9;
     case wire::Type::kKeptEvent:
       return extent == Extent::kFull ? capacity / 8 * 5 : capacity;
     case wire::Type::kCommunicator:

@@ -93,14 +93,23 @@ std::optional<MemoryShortage> memory_shortage(const Job& job, const Failing& fai
     shortage.ordinal = process.members.empty() ? fullest_device(process) : process.members.back().device;
   } else if (incident.call == nullptr && incident.means(Meaning::kOutOfMemory)) {
     shortage.ordinal = fullest_device(process);
+  } else if (incident.call == nullptr && incident.means(Meaning::kTooLittleFree) && !process.memory_states.empty()) {
+    shortage.ordinal = process.memory_states.back().ordinal;
+    shortage.is_refusal = true;
   } else {
     return std::nullopt;
   }
   if (const Device* device = process.device(shortage.ordinal)) shortage.total = device->total_bytes;
+  // A framework may have asked CUDA for its request in pieces, or rounded it up.
+  if (incident.failure() != nullptr && incident.failure()->memory) {
+    shortage.account = *incident.failure()->memory;
+    shortage.requested = *shortage.account.requested;
+  }
   const MemoryState* latest = nullptr;
   for (const auto& state : process.memory_states) {
     const int64_t age = incident.time_ns - state.time_ns;
-    if (state.ordinal == shortage.ordinal && age > -kSecond && age < 60 * kSecond) latest = &state;
+    if (state.ordinal == shortage.ordinal && age > -kSecond && (age < 60 * kSecond || shortage.is_refusal))
+      latest = &state;
   }
   if (latest != nullptr) {
     shortage.own = latest->own_bytes;
@@ -111,6 +120,12 @@ std::optional<MemoryShortage> memory_shortage(const Job& job, const Failing& fai
         shortage.own += allocation.size;
     }
   }
+  if (shortage.is_refusal && !shortage.others_matter()) return std::nullopt;
+  // It has given those pieces back by the time of its message.
+  const MemoryAccount& account = shortage.account;
+  if (account.in_use) shortage.own = *account.in_use;
+  if (!shortage.others && account.in_use && account.free && account.capacity)
+    shortage.others = *account.capacity - std::min(*account.capacity, *account.in_use + *account.free);
   return shortage;
 }
 

@@ -12,6 +12,8 @@ struct MemoryShortage {
   uint64_t own;
   std::optional<uint64_t> others;
   std::vector<std::string> holders;  // The other processes.
+  MemoryAccount account;
+  bool is_refusal = false;  // No request failed: the program found too little free, and would not start.
 
   bool others_matter() const { return others.value_or(0) > total / 10; }
   // "this process holds 16 GiB of its 32 GiB, and another process 15.6 GiB"

@@ -128,7 +128,7 @@ def driver_log():
     cuda.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, None, (c_void_p * 1)(ctypes.addressof(target)), None)
     cuda.cuDeviceGet(byref(c_int()), 999)
     cuda.cuCtxSynchronize()
-    return messages
+    return {"messages": messages}
 
 
 QUESTIONS = (fault, xids_without_root, nvml_cost, driver_log)

@@ -38,7 +38,7 @@ def nvml_cost(trial: Trial) -> None:
 def driver_log(trial: Trial) -> None:
     plain = trial.observed["plain"] = ask(trial, "driver-log")
     traced = trial.observed["traced"] = ask(trial, "driver-log", traced=True)
-    require(len(traced) == len(plain), "the shim's own calls go into the driver's log")
+    require(len(traced["messages"]) == len(plain["messages"]), "the shim's own calls go into the driver's log")
 
 
 def lone_rank(trial: Trial, **variables: str) -> Finished:

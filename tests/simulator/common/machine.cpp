@@ -141,6 +141,14 @@ void add_broken_gpu(Machine& host, const std::string& text) {
   gpu.is_lost = fields[1] == "lost";
 }
 
+void add_throttled_gpu(Machine& host, const std::string& text) {
+  constexpr const char* kExpected = "INDEX:power-cap|slowdown|thermal|power-brake";
+  const auto fields = split(text, ':');
+  if (fields.size() != 2) reject(text, kExpected);
+  host.gpus[gpu_index(host, fields[0])].clock_reasons |=
+      1 << choice(fields[1], {"", "", "power-cap", "slowdown", "", "thermal", "", "power-brake"}, kExpected);
+}
+
 void set_mismatch(Machine& host, const std::string& text) {
   if (text == "finish") {
     host.mismatch_finishes_everywhere = true;
@@ -168,6 +176,7 @@ Machine read_machine() {
   for (const auto& text : split(setting("SIMULATE_NCCL_ERROR"), ';')) add_nccl_fault(host, text);
   for (const auto& text : split(setting("SIMULATE_FAIL"), ';')) add_call_fault(host, text);
   for (const auto& text : split(setting("SIMULATE_BROKEN"), ';')) add_broken_gpu(host, text);
+  for (const auto& text : split(setting("SIMULATE_THROTTLED"), ';')) add_throttled_gpu(host, text);
   host.nccl_text = setting("SIMULATE_NCCL_SAYS");
   host.nccl_warning = setting("SIMULATE_NCCL_WARNS");
   host.compute_mode =

@@ -21,6 +21,7 @@ struct Gpu {
   int pci_bus = 0;
   bool is_lost = false;  // From the start, as is the next.
   int recovery_action = 0;
+  int clock_reasons = 0;  // NVML's bits for why its clocks are down.
   std::array<unsigned char, 16> uuid{};
 
   std::string uuid_text() const;

@@ -16,6 +16,7 @@ CUDA_NOT_SUPPORTED = 801
 NCCL_INVALID_USAGE = 5
 NVML_NOT_SUPPORTED = 3
 CUBLAS_SUCCESS = 0
+CUPTI_NOT_SUPPORTED = 27
 
 # Older names whose arguments are the same as those of a later version.
 SAME_AS_LATER = """cuCtxDestroy cuCtxPopCurrent cuCtxPushCurrent cuDeviceGetUuid cuDevicePrimaryCtxRelease
@@ -40,6 +41,13 @@ NEWER_NCCL_CALLS = """AllGatherConfig AllReduceConfig AlltoAllConfig BroadcastCo
     ReduceScatterConfig ScatterConfig CommGetUniqueId CommGrow CommMemStats CommResume CommSuspend PutSignal Signal
     WaitSignal WinGetUserPtr GetLsaMultimemDevicePointer GetMultimemDeviceLeInfo GetPeerDeviceLeInfo
     GetPeerDevicePointer SetEncryption"""
+
+# What the stand-in has, and what PyTorch imports.
+CUPTI_CALLS = """ActivityDisable ActivityEnable ActivityEnableCudaEventDeviceTimestamps ActivityEnableDriverApi
+    ActivityEnableRuntimeApi ActivityFlushAll ActivityGetNextRecord ActivityGetNumDroppedRecords
+    ActivityPopExternalCorrelationId ActivityPushExternalCorrelationId ActivityRegisterCallbacks
+    ActivityRegisterTimestampCallback ActivitySetAttribute EnableCallback EnableDomain Finalize GetCallbackName
+    GetDeviceId GetResultString GetTimestamp GetVersion Subscribe Unsubscribe"""
 
 # Sixteen words cover the arguments of every function that takes a stream, so one wrapper fits them all.
 WORDS = ", ".join(f"long w{i}" for i in range(16))
@@ -111,6 +119,10 @@ def nvml(header: str) -> Library:
     return Library(names, NVML_NOT_SUPPORTED, later_versions(names))
 
 
+def cupti(_: str) -> Library:
+    return Library({f"cupti{call}" for call in CUPTI_CALLS.split()}, CUPTI_NOT_SUPPORTED)
+
+
 def cublas(_: str) -> Library:
     stems = [letter + routine for letter, routine in product("SDCZ", BLAS_ROUTINES.split())] + BLAS_OTHERS.split()
     stems += [verb + setting for verb, setting in product(["Get", "Set"], BLAS_EMULATION_SETTINGS.split())]
@@ -145,7 +157,7 @@ def linker_script(library: Library, version: str) -> str:
 
 
 def main() -> None:
-    kinds = {describe.__name__: describe for describe in (driver, runtime, nccl, nvml, cublas, cublas_lt)}
+    kinds = {describe.__name__: describe for describe in (driver, runtime, nccl, nvml, cupti, cublas, cublas_lt)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("output")

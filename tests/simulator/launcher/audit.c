@@ -52,13 +52,16 @@ unsigned la_version(unsigned version) { return version; }
 
 const char* la_objsearch(const char* name, uintptr_t* cookie, unsigned flag) {
   (void)cookie;
-  if (flag != kSearchForOriginalName) return name;
   const char* file = name;
   bool in_vendor_folder = false;
   for (const char* rest = name; *rest; ++rest) {
     if (*rest == '/') file = rest + 1;
     in_vendor_folder |= after(rest, "/nvidia/") || after(rest, "/local/cuda");
   }
+  // A host need not have CUPTI, so only the copy that came with a framework or a toolkit is replaced.
+  if (in_vendor_folder && !real_runtime && equal(file, "libcupti.so.13"))
+    return STAND_IN_FOLDER "/cupti/libcupti.so.13";
+  if (flag != kSearchForOriginalName) return name;
   // Other explicit paths are left alone, so that a test can load a second copy of a stand-in.
   if (file != name && !in_vendor_folder) return name;
   for (size_t i = 0; i < sizeof stand_ins / sizeof *stand_ins; ++i) {

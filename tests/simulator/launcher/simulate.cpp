@@ -40,6 +40,7 @@ constexpr Option kOptions[] = {
     {"--kernel", "SIMULATE_KERNEL", Form::kRepeated,
      "NAME:slow=MS|hang|assert|illegal-address|ecc|xid=CODE[:nth=N][:gpu=INDEX][:past=BYTES]"},
     {"--fail", "SIMULATE_FAIL", Form::kRepeated, "DRIVER_FUNCTION:RESULT[:nth=N][:gpu=INDEX]"},
+    {"--throttled", "SIMULATE_THROTTLED", Form::kRepeated, "INDEX:power-cap|slowdown|thermal|power-brake"},
     {"--broken", "SIMULATE_BROKEN", Form::kRepeated, "INDEX:lost|reset|reboot|drain-and-reset"},
     {"--compute-mode", "SIMULATE_COMPUTE_MODE", Form::kValue, "default|exclusive|prohibited"},
     {"--nvlink", "SIMULATE_NVLINK", Form::kSwitch, ""},

@@ -114,6 +114,11 @@ CUptiResult cuptiGetResultString(CUptiResult result, const char** name) {
   return CUPTI_SUCCESS;
 }
 
+CUptiResult cuptiGetVersion(uint32_t* version) {
+  *version = CUPTI_API_VERSION;
+  return CUPTI_SUCCESS;
+}
+
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc callback, void* data) {
   const sim::DriverLibrary driver{dlopen("libcuda.so.1", RTLD_NOW)};
   if (!driver.handle) return CUPTI_ERROR_NOT_INITIALIZED;

@@ -17,6 +17,8 @@ function showPage(data) {
   const sections = [
     ["Findings", findingsSection(data)],
     ["GPUs", machinesSection(data)],
+    ["Steps", stepsSection(data)],
+    ["Memory", memorySection(data)],
     ["Collectives", gridsSection(data)],
     ["Timeline", timelineSection(data)],
     ["Stacks", stacksSection(data)],

@@ -1,0 +1,17 @@
+// Turns a loss of time into a finding.
+#pragma once
+
+#include "analyzers/profile/losses.hpp"
+#include "analyzers/rules/rule.hpp"
+
+namespace gputrace {
+
+// With all but its summary.
+Finding finding_for(const Analysis& analysis, const Loss& loss);
+
+// "up to 93 %"
+std::string share_words(const Loss& loss);
+// "waiting for data at train.py:20"
+std::string cause_words(const Loss& loss);
+
+}  // namespace gputrace
