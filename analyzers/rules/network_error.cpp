@@ -2,6 +2,7 @@
 
 #include "analyzers/blame/nccl_words.hpp"
 #include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/shared/absentees.hpp"
 #include "analyzers/rules/shared/addresses.hpp"
 #include "analyzers/rules/shared/transport_causes.hpp"
 
@@ -122,6 +123,10 @@ Findings check(const Analysis& analysis) {
   finding.summary = fmt::format("NCCL on {} ({}) {}", names_of(affected), first.process.host, cause.what);
   add_words(first, cause, finding);
   add_peer(analysis.job, first, cause, finding);
+  if (cause.category == Category::kHardware) {
+    const Device* gpu = first.process.device(as_culprit(first.process).ordinal);
+    finding.data.emplace_back("gpu_uuid", gpu != nullptr ? std::optional(gpu->uuid) : std::nullopt);
+  }
   if (const auto downed = finding.category == Category::kNetwork ? downed_link(analysis.job) : std::nullopt)
     blame_link(analysis.job, *downed, finding);
   return {finding};
@@ -136,15 +141,14 @@ extern const Rule kNetworkError{
         "not go on with a new communicator. The cause comes from NCCL's last error and from what was seen of the "
         "hosts' "
         "interfaces and ports. The category is `config` for a setting, `network` for a connection, and `hardware` for "
-        "a "
-        "port that is down. A rank that only saw the other end go is not accused.",
+        "a port that is down or a failure of Fabric Manager. A rank that only saw the other end go is not accused.",
     .example = "NCCL_SOCKET_IFNAME names an interface that one host lacks, or an InfiniBand link flaps.",
     .fix = "It depends on the cause, which the finding names.",
     .data =
         "cause (no-interface, wrong-interface, unreachable, peer-closed, shared-memory, shared-memory-removed, "
         "registration, gpu-direct, ib-retries, ib-completion, ib-adapter, ib-address, ib-rails, mixed-adapters, "
         "fabric-manager, imex, peer-access, sizes or unknown), host, peer, peer_host, peer_ranks, result, settings, "
-        "waiting_ranks; for a port that went down, port and gpu_uuid",
+        "waiting_ranks; for the hardware, gpu_uuid; for a port that went down, port",
     .depth = Depth::kTransport,
     .needs_history = false,
     .check = check};

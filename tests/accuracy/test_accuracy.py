@@ -30,9 +30,15 @@ def bench(*arguments):
 
 @pytest.mark.parametrize("models, real", [(600, 0), (0, 12)], ids=["models", "real"])
 def test_targets_are_met(models, real):
-    result = bench("--models", models, "--real", real, "--at-once", 6)
+    result = bench("--models", models, "--real", real, "--slow", 0, "--at-once", 6)
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"Accuracy on {models + real} jobs" in result.stdout
+
+
+@pytest.mark.matrix
+def test_planted_slowdowns_are_found():
+    result = bench("--models", 0, "--real", 0, "--slow", 150, "--at-once", 6)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_the_slice_holds_every_kind_of_job_and_few_ties():

@@ -60,7 +60,7 @@ def test_a_mismatch_in_every_picture(host, browser):
     finding = host.report().first("collective-mismatch")
     with opened(browser, host, status=1) as page:
         sections = page.eval_on_selector_all("section", "nodes => nodes.map((node) => node.id)")
-        assert sections == ["findings", "machines", "collectives", "timeline", "stacks"]
+        assert sections == ["findings", "machines", "steps", "memory", "collectives", "timeline", "stacks"]
         assert texts(page, ".finding h3") == [finding["summary"]]
         assert finding["location"]["source"].strip() in texts(page, ".source")[0]
         assert texts(page, ".gpu.culprit") == ["GPU 5 A100 rank 1 cuda:1"]

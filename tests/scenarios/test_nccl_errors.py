@@ -69,7 +69,7 @@ def failing(result, text, nth=0):
             "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 "
             "at MC group 0 offset 0 : CUDA error 401 'x'.",
             "fabric-manager",
-            "restart",
+            "reset-gpu",
         ),
         ("system", "MNNVL (cliqueSize 8) is available but not working on this system.", "imex", "restart"),
         (
@@ -113,7 +113,7 @@ def test_each_complaint_has_its_own_cause(host, result, text, cause, action):
     for report in (host.report(), packed(host, "--redact")):
         finding = report.first("network-error")
         assert (finding["data"]["cause"], finding["action"]) == (cause, action)
-        assert finding["category"] != "hardware"
+        assert (finding["category"] == "hardware") == (cause == "fabric-manager")
 
 
 @pytest.mark.parametrize(

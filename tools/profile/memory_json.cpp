@@ -29,6 +29,7 @@ Json libraries_json(const Report& report, const Process& process, const MemoryPr
 }
 
 Json user_json(const Report& report, const Process& process, const MemoryProfile& memory, bool in_full) {
+  if (!in_full) return {{"name", name_of(process)}, {"rank", or_null(process.rank)}, {"peak_bytes", memory.peak}};
   const std::optional<Growth> growth = growth_of(process, memory);
   Json json{{"process", process.id()},
             {"name", name_of(process)},
@@ -38,7 +39,6 @@ Json user_json(const Report& report, const Process& process, const MemoryProfile
             {"peak_bytes", memory.peak},
             {"peak_step", or_null(memory.peak_step)},
             {"growth_bytes_per_step", growth ? Json(static_cast<uint64_t>(growth->bytes_per_step())) : Json()}};
-  if (!in_full) return json;
   Json series = Json::array();
   for (size_t index = 0; index < memory.spans.size(); ++index)
     series.push_back({{"step", index * memory.span_steps},
@@ -88,7 +88,7 @@ Json memory_json(const Report& report, std::optional<int> rank, size_t most_in_f
     Json users = Json::array();
     for (const auto& [process, memory] : gpu.users) users.push_back(user_json(report, *process, *memory, in_full));
     Json entry{{"host", gpu.first->host}, {"title", gpu_name(*gpu.first, gpu.device->ordinal)}};
-    entry.update(to_json(*gpu.device));
+    if (in_full) entry.update(to_json(*gpu.device));
     entry.update({{"total_bytes", gpu.device->total_bytes},
                   {"peak_bytes", gpu.peak()},
                   {"processes", users},

@@ -69,10 +69,9 @@ constexpr std::pair<Meaning, TransportCause> kCauses[] = {
       "lost an adapter",
       false}},
     {kFabricManager,
-     {"fabric-manager", Category::kConfig, Action::kRestart,
+     {"fabric-manager", Category::kHardware, Action::kResetGpu,
       "could not set up NVLink SHARP, which needs Fabric Manager",
-      "have Fabric Manager started on that host, with a reset of the GPUs if it was restarted; NCCL_NVLS_ENABLE=0 "
-      "works around it"}},
+      "have that host's GPUs reset and Fabric Manager started afresh; until then, NCCL_NVLS_ENABLE=0 works around it"}},
     {kImex,
      {"imex", Category::kConfig, Action::kRestart, "found that NVLink between hosts does not work",
       "check /dev/nvidia-caps-imex-channels and `nvidia-imex-ctl -N` on that host; NCCL_MNNVL_ENABLE=0 works around "
