@@ -1,6 +1,6 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(analyzers STATIC ${sources})
-target_link_libraries(analyzers PUBLIC trace_reader)
+target_link_libraries(analyzers PUBLIC trace_reader PRIVATE libraries::nlohmann_json libraries::zlib)
 target_include_directories(analyzers PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 
 check_layers(analyzers analyzers)

@@ -5,10 +5,10 @@ set(layers
     "analyzers/model/: ${plain}"
     "analyzers/knowledge/: ${plain}"
     "analyzers/describe/: ${judging}"
-    "analyzers/sources/: ${plain} analyzers/describe/words.hpp tracer/format/ tracer/reader/"
+    "analyzers/sources/: ${plain} analyzers/describe/words.hpp analyzers/knowledge/ tracer/format/ tracer/reader/ tracer/inspect/kernel_log.hpp nlohmann/"
     "analyzers/blame/: ${judging} analyzers/knowledge/knowledge.hpp"
     "analyzers/profile/: ${judging}"
     "analyzers/compare/: ${judging} analyzers/profile/"
     "analyzers/rules/: ${judging} analyzers/blame/ analyzers/profile/"
     "analyzers/check/: ${judging}"
-    "analyzers/diagnose: ${judging} analyzers/blame/ analyzers/rules/rule.hpp")
+    "analyzers/diagnose: ${judging} analyzers/blame/ analyzers/rules/rule.hpp analyzers/rules/printed_errors.hpp")

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "analyzers/blame/outcome.hpp"
+#include "analyzers/rules/printed_errors.hpp"
 
 namespace gputrace {
 
@@ -26,7 +27,7 @@ namespace {
 void add_gaps_of_history(const Job& job, std::vector<Gap>& gaps) {
   Processes untraced, late;
   for (const auto& process : job.processes) {
-    if (!process->provenance.shows_calls) untraced.push_back(process.get());
+    if (!process->provenance.shows_calls && process->provenance.is_traced) untraced.push_back(process.get());
     if (!process->provenance.shows_history) late.push_back(process.get());
   }
   std::vector<std::string> checked;
@@ -68,10 +69,13 @@ Diagnosis diagnose(const Job& job, Locator& locator) {
   const Analysis analysis{job, diagnosis.waits, locator};
   const bool has_history =
       std::ranges::all_of(job.processes, [](const auto& process) { return process->provenance.shows_history; });
+  const bool has_traces = job.has_traces();
   std::vector<Proposal> proposals;
   for (const Rule* rule : all_rules()) {
     if (rule->needs_history && !has_history) continue;
-    for (Finding& finding : rule->check(analysis)) {
+    Findings found = rule->reads_logs || has_traces ? rule->check(analysis) : Findings();
+    std::ranges::move(printed_errors(analysis, rule->name), std::back_inserter(found));
+    for (Finding& finding : found) {
       finding.rule = rule->name;
       proposals.push_back({std::move(finding), rule->depth});
     }

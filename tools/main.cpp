@@ -272,7 +272,8 @@ void add_commands(CLI::App& app, std::vector<std::string>& arguments, int& statu
       },
       "Print the shim's path, for LD_PRELOAD");
   add_run(app, arguments, status);
-  add_report(*app.add_subcommand("report", "Diagnose a recorded job (also: gputrace-report)"), status);
+  add_report(*app.add_subcommand("report", "Diagnose a job from its traces, logs or dumps (also: gputrace-report)"),
+             status);
   for (const auto add : {add_attach, add_watch, add_steps, add_memory, add_diff, add_check, add_dump, add_export,
                          add_pack, add_devices, add_explain, add_kernel, add_completion})
     add(app, status);

@@ -14,7 +14,9 @@ using Kind = Incident::Kind;
 // As far as the process's own evidence, and its parent's, can tell.
 Fate own_fate(const Process& process) {
   if (process.state == State::kRunning) return Fate::kRunning;
-  if (process.state == State::kUnknown) return Fate::kUnknown;
+  // A dump shows that a rank gave up, and not how it ended.
+  if (process.state == State::kUnknown)
+    return process.gave_up_ns && !process.provenance.is_traced ? Fate::kGaveUp : Fate::kUnknown;
   if (process.own_failure() != nullptr && !process.succeeded()) return Fate::kFailed;
   if (process.gave_up_ns) return Fate::kGaveUp;
   if (process.incident_of(Kind::kLostPeer) != nullptr) return Fate::kLostPeer;
@@ -54,6 +56,7 @@ class Fates {
       if (process->fate == Fate::kFailed && (takes_part(*process) || was_killed_alone) && process->incidents.empty())
         process->incidents.push_back({.time_ns = process->last_seen_ns});
     }
+    excuse_bare_statuses();
     close_what_was_got_over();
     if (job_.stop == Stop::kFromOutside) excuse_fallout_of_stop();
   }
@@ -209,6 +212,20 @@ class Fates {
       if (!follows_a_death) continue;
       incident.kind = Kind::kLostPeer;
       process->fate = own_fate(*process);
+    }
+  }
+
+  // In a log, a worker that exits with 1 or aborts has almost always said why. If that is missing, it may as well be a
+  // victim, unless others say that they missed it.
+  void excuse_bare_statuses() {
+    const bool was_missed =
+        any_worker([](const Process& one) { return one.gave_up_ns || one.fate == Fate::kLostPeer; });
+    for (Process* process : workers_) {
+      const bool is_bare = process->signal == SIGABRT || (process->exit_code && !was_missed);
+      if (process->provenance.is_traced || !is_bare || process->met_memory_killer) continue;
+      for (Incident& incident : process->incidents) {
+        if (incident.kind == Kind::kOwn && incident.is_only_an_ending()) incident.kind = Kind::kSecondHand;
+      }
     }
   }
 

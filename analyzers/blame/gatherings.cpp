@@ -15,12 +15,6 @@ constexpr uint64_t kAlwaysBuffered = 1 << 20;
 constexpr uint64_t kNeverBuffered = 128 << 20;
 constexpr uint64_t kSlots = 8;
 
-// No rank can finish one of these before all have started it.
-bool needs_everyone(OperationKind kind) {
-  return kind == OperationKind::kAllReduce || kind == OperationKind::kAllGather ||
-         kind == OperationKind::kReduceScatter || kind == OperationKind::kAllToAll;
-}
-
 bool only_sends(const Member& member, const Operation& operation) {
   if (operation.kind == OperationKind::kBroadcast || operation.kind == OperationKind::kScatter)
     return operation.root == member.rank;

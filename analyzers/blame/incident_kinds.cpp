@@ -72,10 +72,17 @@ Kind kind_of(const Job& job, const Process& process, const Incident& incident) {
   if (incident.nccl_cause == Meaning::kPeerClosed || incident.nccl_cause == Meaning::kConnectionRefused)
     return Kind::kLostPeer;
   if (incident.nccl_cause == Meaning::kLocalProtection) return Kind::kOwn;
+  if (incident.printed_cuda_result() != 0) return Kind::kOwn;
   if (incident.nccl_returned(nccl_result::kRemoteError)) return Kind::kLostPeer;
   if (incident.nccl_returned(nccl_result::kTimeout) || trapped_after_waiting(process, incident)) return Kind::kTimeout;
   if (incident.nccl_returned(nccl_result::kSystemError) || (incident.call != nullptr && !incident.call->is_nccl()))
     return Kind::kOwn;
+  // A log gives NCCL's words without its result, which for these is that of a lost peer.
+  if (incident.call == nullptr && !process.provenance.is_traced && incident.nccl_cause) {
+    const bool is_remote =
+        incident.nccl_cause >= Meaning::kRetriesExceeded && incident.nccl_cause <= Meaning::kBadCompletion;
+    return is_remote ? Kind::kLostPeer : Kind::kOwn;
+  }
   if (incident.means(Meaning::kBetweenRanks) && incident.means(Meaning::kTimedOut)) return Kind::kTimeout;
   if (std::ranges::any_of(process.waits, [&](const Wait& wait) { return gave_up_on(job, process, wait, incident); }))
     return Kind::kTimeout;

@@ -61,11 +61,13 @@ void add_missing_ranks(const Job& job, std::vector<Gap>& gaps) {
     for (int rank = 0; rank < world.size; ++rank) {
       if (world.process_of(rank) == nullptr) absent.push_back(rank);
     }
-    if (absent.empty()) continue;
+    const bool is_a_guess = !world.by_rank.empty() && world.by_rank.begin()->second->provenance.is_world_size_a_guess;
+    if (absent.empty() || (is_a_guess && !job.has_traces())) continue;
     const std::string of_world = job.worlds.size() > 1 ? fmt::format(" of world {}", &world - job.worlds.data()) : "";
+    const std::string ranks = fmt::format("{} {}{}", absent.size() == 1 ? "rank" : "ranks", ranges(absent), of_world);
     gaps.push_back({"missing-ranks", absent,
-                    fmt::format("no trace of {} {}{}: {}", absent.size() == 1 ? "rank" : "ranks", ranges(absent),
-                                of_world, kReasons),
+                    job.has_traces() ? fmt::format("no trace of {}: {}", ranks, kReasons)
+                                     : fmt::format("no dump or line of a log is from {}", ranks),
                     true});
   }
   const auto reaches_further = [](const Communicator& communicator) {
@@ -105,8 +107,8 @@ bool may_have_hung(const Process& process) {
 void add_unknown_endings(const Job& job, std::vector<Gap>& gaps) {
   Processes unknown;
   for (const auto& process : job.processes) {
-    if (!process->is_launcher && process->state != State::kRunning && !process->exit_code && !process->signal &&
-        !process->signal_from_parent)
+    if (process->provenance.is_traced && !process->is_launcher && process->state != State::kRunning &&
+        !process->exit_code && !process->signal && !process->signal_from_parent)
       unknown.push_back(process.get());
   }
   if (unknown.empty()) return;
@@ -150,6 +152,22 @@ void add_silence(const Job& job, std::vector<Gap>& gaps) {
                   true});
 }
 
+// "; rank 0 gave up waiting (job.log:12)", or nothing if no log says so.
+std::string first_sign_of_failure(const Job& job) {
+  for (const Fate fate : {Fate::kFailed, Fate::kGaveUp, Fate::kLostPeer}) {
+    for (const auto& process : job.processes) {
+      const std::vector<Citation>& citations = process->provenance.citations;
+      if (process->fate != fate || citations.empty() || citations.front().line == 0) continue;
+      return fmt::format("; {} {} ({}:{}), and may be a victim", name_of(*process),
+                         fate == Fate::kFailed   ? ending_of(*process)
+                         : fate == Fate::kGaveUp ? "gave up waiting"
+                                                 : "lost its connection",
+                         citations.front().file, citations.front().line);
+    }
+  }
+  return "";
+}
+
 // The last line of defence: no rule has explained what plainly happened.
 void add_unexplained(const Job& job, const WaitGraph& waits, const Findings& findings, Ending ending,
                      std::vector<Gap>& gaps) {
@@ -162,12 +180,12 @@ void add_unexplained(const Job& job, const WaitGraph& waits, const Findings& fin
                                 duration(waits.serious_waits().front().waited_ns)),
                     true});
   } else if (ending == Ending::kFailed || ending == Ending::kHung) {
-    gaps.push_back(
-        {"unexplained-ending",
-         {},
-         fmt::format("the job {}, and the evidence does not show why", ending == Ending::kHung ? "hung" : "failed"),
-         true});
-  } else if (ending != Ending::kSucceeded) {
+    gaps.push_back({"unexplained-ending",
+                    {},
+                    fmt::format("the job {}, and the evidence does not show why{}",
+                                ending == Ending::kHung ? "hung" : "failed", first_sign_of_failure(job)),
+                    true});
+  } else if (ending != Ending::kSucceeded && job.has_traces()) {
     add_silence(job, gaps);
   }
 }
@@ -176,6 +194,7 @@ void add_unexplained(const Job& job, const WaitGraph& waits, const Findings& fin
 
 Ending ending_of(const Job& job, const WaitGraph& waits, bool is_stuck_for_good) {
   const Processes workers = workers_of(job);
+  if (workers.empty()) return Ending::kUnknown;
   const bool hangs = is_stuck_for_good && !waits.serious_waits().empty();
   if (job.was_timed_out()) return Ending::kHung;
   if (has_fate(workers, Fate::kRunning)) return hangs ? Ending::kHung : Ending::kRunning;
@@ -185,7 +204,7 @@ Ending ending_of(const Job& job, const WaitGraph& waits, bool is_stuck_for_good)
   if (has_failed || has_fate(workers, Fate::kFailed)) return Ending::kFailed;
   if (hangs || has_fate(workers, Fate::kGaveUp)) return Ending::kHung;
   if (has_fate(workers, Fate::kLostPeer)) return Ending::kFailed;
-  if (has_fate(workers, Fate::kUnknown)) return Ending::kUnknown;
+  if (has_fate(workers, Fate::kUnknown) && (job.has_traces() || job.stop == Stop::kNone)) return Ending::kUnknown;
   if (job.stop == Stop::kFromOutside || has_fate(workers, Fate::kStoppedFromOutside)) return Ending::kInterrupted;
   if (std::ranges::all_of(workers, was_dismissed) && waits.serious_waits().empty())
     return lacks_ranks(job) ? Ending::kUnknown : Ending::kSucceeded;

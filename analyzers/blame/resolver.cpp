@@ -4,6 +4,7 @@
 #include <csignal>
 #include <span>
 
+#include "analyzers/blame/citations.hpp"
 #include "analyzers/blame/reasons.hpp"
 #include "analyzers/describe/waits.hpp"
 #include "tracer/format/hash.hpp"
@@ -31,6 +32,7 @@ class Resolver {
       for (Finding& finding : fold({first, last})) kept.push_back(std::move(finding));
       first = last;
     }
+    for (Finding& finding : kept) add_citations(finding);
     // Of a notebook's errors, the latest is the one that its user is looking at.
     std::ranges::stable_sort(kept, {},
                              [](const Finding& finding) { return std::pair(finding.severity, -finding.shown_ns); });
@@ -97,12 +99,16 @@ class Resolver {
     const std::string place =
         finding.location ? fmt::format("{}:{}", base_name(finding.location->file), finding.location->function) : "";
     finding.fingerprint = fmt::format("{:016x}", hash_text(place, hash_text(finding.rule)));
-    if (finding.confidence == Confidence::kProbable && !mentions(finding.summary, {"probably"}))
-      finding.evidence.emplace_back("this is probably the cause, but the trace does not prove it");
+    const bool is_from_logs = rests_on_logs(job_, finding);
+    if (is_from_logs) finding.confidence = Confidence::kProbable;
+    if (finding.confidence == Confidence::kProbable && !mentions(finding.summary, {"probably"})) {
+      finding.evidence.push_back(fmt::format("this is probably the cause, but {} not prove it",
+                                             is_from_logs ? "logs and dumps do" : "the trace does"));
+    }
   }
 
   static std::string key_of(const Finding& finding) {
-    const Frame place = finding.location.value_or(Frame{});
+    const Frame place = finding.is_alike_anywhere ? Frame{} : finding.location.value_or(Frame{});
     return fmt::format("{}|{}:{}:{}|{}", static_cast<int>(finding.severity), place.file, place.line, place.function,
                        finding.merge_key.value_or(""));
   }
@@ -117,6 +123,8 @@ class Resolver {
     const auto workers =
         std::ranges::count_if(job_.processes, [](const auto& process) { return !process->is_launcher; });
     if (finding.culprits.empty() || (workers < 2 && job_.rank_count() < 2)) return;
+    const Process& first = *finding.culprits.front().process;
+    if (first.provenance.is_only_its_gpu || (!first.rank && first.pid == 0)) return;
     Processes others = finding.culprit_processes();
     std::erase(others, finding.culprits.front().process);
     finding.summary = fmt::format("{}: {}", name_of(*finding.culprits.front().process), finding.summary);

@@ -30,6 +30,10 @@ constexpr ResultName kDriverResults[] = {
 
 std::string gpu_name(const Process& process, int ordinal) {
   const Device* device = process.device(ordinal);
+  if (!process.provenance.is_traced && ordinal == kNoDevice) {
+    if (device != nullptr && device->ordinal != kNoDevice) return fmt::format("cuda:{}", device->ordinal);
+    return device != nullptr && !device->pci_bus_id.empty() ? "the GPU at " + device->pci_bus_id : "its GPU";
+  }
   if (device == nullptr || device->smi_index < 0 || device->smi_index == ordinal)
     return fmt::format("cuda:{}", ordinal);
   return fmt::format("cuda:{} (nvidia-smi GPU {})", ordinal, device->smi_index);
@@ -138,15 +142,18 @@ std::string_view reduction_name(uint8_t reduction) {
 
 std::string describe(const Operation& operation) {
   std::vector<std::string> details;
-  if (reduces(operation.kind)) details.emplace_back(reduction_name(operation.reduction));
+  if (operation.is_barrier) return "a barrier";
+  if (reduces(operation.kind) && operation.reduction != kUnstated)
+    details.emplace_back(reduction_name(operation.reduction));
   if (operation.root >= 0) {
     std::string_view role = operation.kind == OperationKind::kSend ? "to" : "root";
     if (operation.kind == OperationKind::kReceive) role = "from";
     details.push_back(fmt::format("{} {}", role, operation.root));
   }
-  return fmt::format("{}{} of {} x {}", operation_name(operation.kind),
-                     details.empty() ? "" : fmt::format("({})", join(details)), operation.count,
-                     type_name(operation.type));
+  std::string size = fmt::format(" of {} x {}", operation.count, type_name(operation.type));
+  if (operation.type == kUnstated) size = operation.count != 0 ? " of " + counted(operation.count, "value") : "";
+  return fmt::format("{}{}{}", operation_name(operation.kind),
+                     details.empty() ? "" : fmt::format("({})", join(details)), size);
 }
 
 Purpose purpose_of(const Process& process, const Operation& operation) {
@@ -161,7 +168,8 @@ std::string module_name(const Process& process, const Operation& operation) {
 std::string describe(const Process& process, const Operation& operation) {
   const auto [kind, words] = purpose_of(process, operation);
   const std::string module = module_name(process, operation);
-  const bool is_barrier = passes(process.stacks.python(operation.site.python), Landmark::kBarrier);
+  const bool is_barrier =
+      operation.is_barrier || passes(process.stacks.python(operation.site.python), Landmark::kBarrier);
   const std::string_view call = is_barrier ? "a barrier" : operation_name(operation.kind);
   switch (kind) {
     case Purpose::Kind::kUnknown:

@@ -10,14 +10,19 @@ namespace gputrace {
 
 std::string name_of(const Process& process) { return names_of(Processes{&process}); }
 
+std::string on_host(const Process& process) { return process.host == kUnnamedHost ? "" : " on " + process.host; }
+
 std::string names_of(const Processes& processes) {
   std::map<int, std::set<int>> by_world;
   std::set<int> pids;
+  bool has_nameless = false;
   for (const Process* process : processes) {
     if (process->rank)
       by_world[process->among_worlds ? process->world : -1].insert(*process->rank);
-    else
+    else if (process->pid != 0)
       pids.insert(process->pid);
+    else
+      has_nameless = true;
   }
   std::vector<std::string> parts;
   parts.reserve(by_world.size() + 1);
@@ -28,6 +33,7 @@ std::string names_of(const Processes& processes) {
   if (!pids.empty())
     parts.push_back(
         fmt::format("{} {}", pids.size() == 1 ? "process" : "processes", ranges({pids.begin(), pids.end()})));
+  if (has_nameless) parts.emplace_back("a process");
   return join(parts, " and ", 4);
 }
 
@@ -65,6 +71,8 @@ Processes in_rank_order(Processes processes) {
 
 std::string ending_of(const Process& process) {
   if (process.state == State::kRunning) return "is running";
+  if (!process.provenance.is_traced && !process.signal && !process.exit_code && !process.signal_from_parent)
+    return process.ended() ? "failed" : "has an unknown ending";
   if (process.state == State::kUnknown) return "is on another host and has recorded no exit";
   if (process.signal_from_parent) {
     return fmt::format("was ended by its launcher with {}",
@@ -118,6 +126,12 @@ std::string at_step(std::optional<uint64_t> step) { return step ? " at step " + 
 
 std::string communicator_name(Locator& locator, const Communicator& communicator) {
   const Member& first = *communicator.members.front();
+  if (!first.process->provenance.is_traced) {
+    if (first.group.empty()) return fmt::format("a communicator of {} ranks", communicator.size);
+    const std::string name = first.group == "default" ? "the default group" : "group " + first.group;
+    if (first.group == "default" || !first.world_ranks) return name;
+    return fmt::format("{} (ranks {})", name, ranges(*first.world_ranks));
+  }
   if (const Group* group = group_of(communicator); group != nullptr && !group->name.empty())
     return fmt::format("group {} ({})", group->name, names_of(communicator.members));
   return fmt::format("the {}communicator created at {}",
@@ -130,10 +144,16 @@ std::vector<std::string> rank_cells(const Members& members) {
   std::vector<int> ordinals, ranks;
   for (const Member* member : members) {
     hosts.insert(member->process->host);
-    ordinals.push_back(member->device);
+    if (member->device != kNoDevice || member->process->provenance.is_traced) ordinals.push_back(member->device);
     ranks.push_back(member->process->rank.value_or(member->rank));
   }
   const Process& first = *members.front()->process;
+  if (!first.provenance.is_traced) {
+    hosts.erase(std::string(kUnnamedHost));
+    return {ranks.front() >= 0 ? ranges(ranks) : names_of(members),
+            hosts.empty() ? "?" : join({hosts.begin(), hosts.end()}, ", ", 2),
+            ordinals.empty() ? "?" : "cuda:" + ranges(ordinals)};
+  }
   return {first.among_worlds ? names_of(members) : ranges(ranks),
           hosts.size() <= 2 ? join({hosts.begin(), hosts.end()}) : counted(hosts.size(), "host"),
           members.size() == 1 ? gpu_name(first, ordinals.front()) : fmt::format("cuda:{}", ranges(ordinals))};

@@ -8,6 +8,8 @@ namespace gputrace {
 
 // "rank 1", "rank 1 of world 2", or "process 41" if it has no rank.
 std::string name_of(const Process& process);
+// " on node1", or nothing if no evidence names its host.
+std::string on_host(const Process& process);
 // "ranks 0, 2-3"
 std::string names_of(const Processes& processes);
 // The same; or "cuda:0-1" if one process holds them all.

@@ -101,8 +101,11 @@ std::string describe(Locator& locator, const Gathering& gathering) {
   std::string_view verb = waiting.size() == 1 ? "has waited" : "have waited";
   if (party.process->ended()) verb = "waited";
   const int64_t waited_ns = longest_wait(gathering.waiters);
-  return fmt::format("{} {} {}at {} for {} to {}", names_of(waiting), verb,
-                     waited_ns >= kSecond ? duration(waited_ns) + " " : "", where(locator, *party.process, party.site),
+  const bool has_place = party.site.is_known() || party.process->provenance.is_traced;
+  if (!party.process->provenance.is_traced) verb = "waited";
+  return fmt::format("{} {} {}{}for {} to {}", names_of(waiting), verb,
+                     waited_ns >= kSecond ? duration(waited_ns) + " " : "",
+                     has_place ? fmt::format("at {} ", where(locator, *party.process, party.site)) : "",
                      awaited(gathering), purpose(locator, gathering));
 }
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "analyzers/knowledge/memory_messages.hpp"
+#include "analyzers/knowledge/printed_names.hpp"
 #include "analyzers/knowledge/sign.hpp"
 #include "tracer/format/text.hpp"
 
@@ -86,7 +87,7 @@ std::string word_after(std::string_view text, std::initializer_list<std::string_
     const size_t at = text.find(marker);
     if (at == std::string_view::npos) continue;
     const std::string_view rest = slice(text, at + marker.size());
-    return std::string(slice(rest, 0, std::min(rest.find_first_of(" ,<\n"), longest)));
+    return std::string(slice(rest, 0, std::min(rest.find_first_of(" ,;<\n"), longest)));
   }
   return "";
 }
@@ -123,6 +124,7 @@ void explain(const Stacks& stacks, Exception& exception) {
     reading.read(Field::kType, exception.type).read(Field::kMessage, exception.message);
     reading.read(Field::kFirstLine, first_line).read_stack(stacks, exception.site);
     exception.devices = devices_named(first_line);
+    exception.full_gpu = parse_integer(word_after(first_line, {". GPU ", "(GPU "}, 2)).value_or(kNoDevice);
     exception.missing_symbol = word_after(exception.message, {"undefined symbol: ", ": symbol "}, 400);
     // NCCL names the other end in its messages, which frameworks quote: "... remote peer node3<51234>".
     exception.peer = word_after(
@@ -153,6 +155,23 @@ void Knowledge::apply(Process& process) {
   for (Sighting::Thread& thread : process.sighting->threads)
     thread.meanings =
         Reading().read(Field::kThreadName, thread.name).read_stack(process.stacks, thread.site).meanings();
+}
+
+Meanings meanings_of(std::string_view type, std::string_view message) {
+  return Reading()
+      .read(Field::kType, type)
+      .read(Field::kMessage, message)
+      .read(Field::kFirstLine, first_line_of(message))
+      .meanings();
+}
+
+bool is_known_nccl_complaint(std::string_view message) {
+  const Meanings meanings = meanings_of("", message);
+  bool is_known = meanings.has(Meaning::kTooManyFiles) || result_in(message);
+  for (auto one = static_cast<int>(Meaning::kSegmentNotMade); one <= static_cast<int>(Meaning::kNcclOutOfGpuMemory);
+       ++one)
+    is_known |= meanings.has(static_cast<Meaning>(one));
+  return is_known;
 }
 
 std::string redacted_message(std::string_view message) {

@@ -17,6 +17,12 @@ class Knowledge {
   std::unordered_map<std::string, Meanings> of_kernels_;
 };
 
+// Of an exception of which only these are known.
+Meanings meanings_of(std::string_view type, std::string_view message);
+
+// Whether a warning of NCCL's is one that the tables know, or gives an error of CUDA's.
+bool is_known_nccl_complaint(std::string_view message);
+
 // What stands in for a message in a redacted pack: the tables' own phrases that it held, so it means what it did.
 std::string redacted_message(std::string_view message);
 

@@ -12,6 +12,8 @@ std::span<const Sign> nccl_signs() {
       {kConnectionLost, kMessage, "remote process"},
       {kConnectionLost, kMessage, "was aborted"},
       {kAboutNccl, kMessage, "nccl error"},
+      {kAboutNccl, kMessage, "nccl hit async error"},
+      {kAboutNccl, kType, "nccl warn"},
       {kAboutNccl, kMessage, "nccl operation", "failed"},
       {kAboutNccl, kMessage, "nccl", "last error:"},
 
@@ -65,6 +67,8 @@ std::span<const Sign> nccl_signs() {
       {kMixedVersions, kMessage, "mismatched nccl", "detected"},
       {kSizesDiffer, kMessage, "message truncated : receiving"},
       {kSizesDiffer, kMessage, "collective mismatch error"},
+      {kDuplicateGpu, kMessage, "duplicate gpu detected"},
+      {kDuplicateGpu, kMessage, "multiple ranks are using the same gpu"},
       {kNcclOutOfGpuMemory, kMessage, "cuda failure", "'out of memory'"},
       {kNcclOutOfGpuMemory, kMessage, "failed to cuda calloc"},
       {kNcclOutOfGpuMemory, kMessage, "failed to cuda malloc"},

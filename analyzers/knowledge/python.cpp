@@ -33,6 +33,9 @@ std::span<const Sign> python_signs() {
       {kOutOfHostMemory, kFirstLine, "[errno 12]"},
       {kChildDied, kType, "brokenprocesspool"},
 
+      // Slurm's reason for ending a job.
+      {kNodeFailed, kMessage, "due to node failure"},
+
       {kAboutShapes, kMessage, "size"},
       {kAboutShapes, kMessage, "shape"},
       {kAboutShapes, kMessage, "dimension"},

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -18,6 +19,9 @@ struct Communicator;
 // How far an operation is known to have come. Most that finish are never seen to.
 enum class Progress : uint8_t { kCalled, kEnqueued, kFinished };
 
+// In place of a type or a reduction that a log or dump does not give. With a count of zero, the size is unknown too.
+inline constexpr uint8_t kUnstated = 255;
+
 // A collective, send or receive. Small, because a large job has millions.
 struct Operation {
   uint64_t sequence = 0;  // From 1: within the communicator, or for one peer and direction.
@@ -31,6 +35,7 @@ struct Operation {
   uint8_t reduction = 0;  // ncclRedOp_t
   Progress progress = Progress::kEnqueued;
   bool in_handler = false;  // An exception was in flight.
+  bool is_barrier = false;  // By the name that a log or dump gives it.
   uint16_t module = 0;      // In the process's `module_names`.
 
   uint64_t bytes() const { return count * type_size(type); }
@@ -83,6 +88,8 @@ struct Member {
   int64_t created_ns = 0;  // when it succeeded,
   int64_t closed_ns = 0;   // and when the member began to finalise, destroy, abort or revoke it.
   bool used_in_graphs = false;
+  std::string group;                                    // Its name, where a log or dump gives it.
+  std::shared_ptr<const std::vector<int>> world_ranks;  // Of all members, where a dump lists them.
 
   uint64_t collective_count = 0;
   uint64_t transfer_count = 0;

@@ -55,6 +55,14 @@ struct MemoryAccount {
   std::optional<uint64_t> unallocated;  // Reserved, and in no tensor.
 };
 
+// A result of CUDA or NCCL that a log gives in words.
+struct PrintedResult {
+  Api api;
+  int32_t result;
+
+  bool operator==(const PrintedResult&) const = default;
+};
+
 struct Exception {
   Raised how = Raised::kUncaught;
   int thread = 0;
@@ -64,12 +72,14 @@ struct Exception {
   std::string message;
   std::string cell;  // The text of the notebook's cell.
   std::vector<Value> values;
+  std::optional<PrintedResult> printed_result;  // Only from a log. A trace has the call itself.
 
   // From the knowledge tables.
   Meanings meanings;
   std::string missing_symbol;
   std::string peer;                  // The other end of a connection that failed.
   std::vector<std::string> devices;  // That the message names, such as "cpu" and "cuda:0", in that order.
+  int full_gpu = kNoDevice;          // That a message about memory names.
   std::optional<Excess> excess;
   std::shared_ptr<const MemoryAccount> memory;
 
@@ -119,7 +129,15 @@ struct Incident {
   bool call_returned(int32_t cuda_result) const {
     return call != nullptr && !call->is_nccl() && call->result == cuda_result;
   }
-  bool nccl_returned(int32_t result) const { return call != nullptr && call->is_nccl() && call->result == result; }
+  bool nccl_returned(int32_t result) const {
+    if (call != nullptr) return call->is_nccl() && call->result == result;
+    return failure() != nullptr && failure()->printed_result == PrintedResult{Api::kNccl, result};
+  }
+  // The error of CUDA's that a log gives for it, or zero.
+  int32_t printed_cuda_result() const {
+    const std::optional<PrintedResult> printed = failure() != nullptr ? failure()->printed_result : std::nullopt;
+    return printed && printed->api != Api::kNccl ? printed->result : 0;
+  }
 };
 
 inline Site Incident::site() const {

@@ -77,6 +77,7 @@ struct Finding {
   std::optional<uint64_t> step;  // If the rule leaves it out: when the incident happened, or the process stopped.
   // One process's finding merges with others' of the same rule, place and key, and is then headed by all their ranks.
   std::optional<std::string> merge_key;
+  bool is_alike_anywhere = false;  // It merges with those at other places too.
   Explains explains;
   std::optional<Gap> evidence_lacking;  // With which the finding might have said more.
 
@@ -87,6 +88,7 @@ struct Finding {
   // Set after the rule has returned it.
   std::string_view rule;
   Processes victims;
+  std::vector<const Citation*> citations;
   std::optional<Frame> location;
   std::string fingerprint;
   bool suppressed = false;

@@ -1,6 +1,7 @@
 // All processes of one attempt of one run, joined into communicators, worlds and ranks.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 #include <set>
@@ -44,6 +45,9 @@ struct Job {
   // The step that all of its training ranks have reached; without any, that of its other loops.
   std::optional<uint64_t> step() const;
   const HostEvidence& host_of(const Process& process) const { return hosts.at(process.host); }
+  bool has_traces() const {
+    return std::ranges::any_of(processes, [](const auto& process) { return process->provenance.is_traced; });
+  }
   bool was_timed_out() const { return stop == Stop::kHangTimeout || stop == Stop::kStallTimeout; }
 };
 

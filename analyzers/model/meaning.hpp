@@ -20,6 +20,7 @@ enum class Meaning : uint8_t {
   kOutOfMemory,
   kTooLittleFree,  // The program refuses to start on the memory that is left.
   kForked,
+  kUsedAfterFork,  // In so many words.
   kPyTorchWithoutCuda,
   kJaxWithoutCuda,
   kTimedOut,
@@ -45,6 +46,8 @@ enum class Meaning : uint8_t {
   kTooManyFiles,
   kChildDied,
   kBusError,
+  kNodeFailed,
+  kWatchdogStuck,
 
   // Of NCCL's last error, also where a framework quotes it.
   kSegmentNotMade,  // Of shared memory, as are the next two.
@@ -69,6 +72,7 @@ enum class Meaning : uint8_t {
   kPeerAccessFailed,
   kMixedVersions,
   kSizesDiffer,
+  kDuplicateGpu,
   kNcclOutOfGpuMemory,
 
   // Of a stack.

@@ -14,9 +14,13 @@ const Item& item_or_empty(const std::map<uint32_t, Item>& items, uint32_t id) {
 
 }  // namespace
 
-std::string Process::id() const { return host + ':' + std::to_string(pid); }
+std::string Process::id() const {
+  if (pid == 0 && rank) return "rank:" + std::to_string(*rank);
+  return (host == kUnnamedHost ? "" : host) + ':' + std::to_string(pid);
+}
 
 const Device* Process::device(int ordinal) const {
+  if (!provenance.is_traced) return devices.empty() ? nullptr : &devices.front();
   return ordinal >= 0 && ordinal < static_cast<int>(devices.size()) ? &devices[ordinal] : nullptr;
 }
 

@@ -31,6 +31,19 @@ struct BlindSpot {
   bool is_decisive = false;  // It could hide a failure, so that no verdict is clean.
 };
 
+// A line of a log, or an entry of a dump.
+struct Citation {
+  enum class Topic : uint8_t { kKernel, kFailure, kWait, kEnding, kCall };
+
+  Topic topic = Topic::kFailure;
+  std::string file;
+  uint64_t line = 0;  // Zero in a dump.
+  std::string text;
+};
+
+// In place of a host's name that no evidence gives.
+inline constexpr std::string_view kUnnamedHost = "its host";
+
 // Where the evidence came from, and how far it reaches.
 struct Provenance {
   std::string path;
@@ -38,6 +51,12 @@ struct Provenance {
   int64_t read_ns = 0;            // When the evidence was taken.
   bool read_on_own_host = false;  // So `read_ns` is by the process's own clock.
   bool is_original = false;       // It is being read where it was made, and is no pack.
+
+  bool is_traced = true;               // Otherwise logs and dumps are all there is.
+  bool has_dump = false;               // Of PyTorch's Flight Recorder, so it lived until the dumps were taken.
+  bool is_only_its_gpu = false;        // It stands for whoever used a GPU that a kernel log is about.
+  bool is_world_size_a_guess = false;  // It is one more than the highest rank that was heard of.
+  std::vector<Citation> citations;
 
   bool shows_calls = true;           // Otherwise a look from outside is all there is.
   bool shows_history = true;         // From the process's start. Otherwise a missing call means nothing.
@@ -112,6 +131,7 @@ struct Process {
   int64_t last_seen_ns = 0;
   std::optional<int64_t> ended_ns;
   std::vector<ChildEvent> child_events;
+  bool met_memory_killer = false;  // A log says that it, or a child of it, was killed for want of RAM.
 
   bool is_wrapper = false;  // It is `gputrace run`.
   HostEvidence host_evidence;
@@ -169,8 +189,10 @@ struct Process {
   std::optional<int64_t> gave_up_ns;  // When it gave up waiting for other ranks.
   bool was_replaced = false;          // It died, and the others went on without it.
 
-  // "node1:4242"
+  // "node1:4242"; "rank:3" if a log gives no pid.
   std::string id() const;
+  std::optional<std::string> named_host() const { return host != kUnnamedHost ? std::optional(host) : std::nullopt; }
+  // A log tells of one GPU at most, and often not its ordinal. That one is found under any.
   const Device* device(int ordinal) const;
   // How many GPUs CUDA showed it, which can be more than `devices` describes.
   int device_count() const;

@@ -31,6 +31,16 @@ void Stacks::add_python(uint32_t id, uint32_t caller, uint32_t file, uint32_t fu
   python_.push_back({id, caller, file, function, source, line});
 }
 
+uint32_t Stacks::add_python_stack(const std::vector<Frame>& frames) {
+  uint32_t caller = 0;
+  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
+    const uint32_t id = python_.empty() ? 1 : python_.back().id + 1;
+    add_python(id, caller, add_text(frame->file), add_text(frame->function), frame->line, add_text(frame->source));
+    caller = id;
+  }
+  return caller;
+}
+
 void Stacks::add_native(uint32_t id, uint32_t caller, uint32_t library, uint64_t address) {
   native_.push_back({id, caller, library, address});
 }

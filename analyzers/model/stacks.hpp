@@ -32,6 +32,9 @@ class Stacks {
   void add_python(uint32_t id, uint32_t caller, uint32_t file, uint32_t function, int line, uint32_t source = 0);
   void add_native(uint32_t id, uint32_t caller, uint32_t library, uint64_t address);
 
+  // Adds a Python stack whose frames are given innermost first, and returns its innermost one.
+  uint32_t add_python_stack(const std::vector<Frame>& frames);
+
   // Innermost first, like all stacks.
   std::vector<Frame> python(uint32_t innermost) const;
   std::vector<NativeFrame> native(uint32_t innermost) const;

@@ -360,6 +360,7 @@ extern const Rule kCollectiveMismatch{
         "operator, root, location, name, from, state (called, enqueued or finished)",
     .depth = Depth::kDisagreement,
     .means_hang = true,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

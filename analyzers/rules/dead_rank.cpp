@@ -40,7 +40,7 @@ Finding describe_death(const Analysis& analysis, const Process& process) {
   const Incident* incident = own_incident(process);
   const Call* last = process.last_call();
   Finding finding{.confidence = proven_if(process.signal || process.exit_code),
-                  .summary = fmt::format("{} on {} {}", name_of(process), process.host, ending_of(process)),
+                  .summary = fmt::format("{}{} {}", name_of(process), on_host(process), ending_of(process)),
                   .fix = "fix that rank's own failure; the others' errors only follow from it",
                   .data = {{"signal", process.signal}, {"exit_code", process.exit_code}},
                   .place = {&process, last != nullptr ? last->site : Site{}}};
@@ -202,6 +202,7 @@ extern const Rule kDeadRank{
     .data = "signal, exit_code, waiting_ranks",
     .depth = Depth::kDeath,
     .means_hang = true,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

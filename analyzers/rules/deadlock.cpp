@@ -15,9 +15,9 @@ Processes processes_of(const Cycle::Side& side) {
 std::string name_for(const Analysis& analysis, const Gathering& gathering, const Process& process) {
   const auto own = std::ranges::find(gathering.parties, &process, &Gathering::Party::process);
   const Gathering::Party& party = own != gathering.parties.end() ? *own : gathering.parties.front();
-  std::string call = fmt::format(
-      "{} at {}", party.operation != nullptr ? describe(*party.process, *party.operation) : subject_of(gathering),
-      analysis.where(*party.process, party.site));
+  std::string call = party.operation != nullptr ? describe(*party.process, *party.operation) : subject_of(gathering);
+  if (party.site.is_known() || process.provenance.is_traced)
+    call += " at " + analysis.where(*party.process, party.site);
   if (gathering.communicator == nullptr) return call;
   return fmt::format("{} (on {})", call, communicator_name(analysis.locator, *gathering.communicator));
 }
@@ -118,6 +118,10 @@ Finding describe_cycle(const Analysis& analysis, const Cycle& cycle) {
 }
 
 Findings check(const Analysis& analysis) {
+  // A dump does not say which streams wait for which, so a cycle in it counts only if nothing else holds ranks up.
+  const bool has_other_root = !analysis.waits.absentees().empty() ||
+                              std::ranges::count(analysis.waits.stalls(), nullptr, &Stall::gathering) != 0;
+  if (has_other_root && !analysis.job.has_traces()) return {};
   Findings found;
   for (const Cycle& cycle : analysis.waits.cycles()) found.push_back(describe_cycle(analysis, cycle));
   std::ranges::stable_sort(found, {}, &Finding::severity);
@@ -137,6 +141,7 @@ extern const Rule kDeadlock{
     .data = "ranks, waiting_ranks",
     .depth = Depth::kCycle,
     .means_hang = true,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

@@ -68,7 +68,7 @@ void add_xids(const Job& job, int64_t until_ns, Trouble& trouble) {
     if (trouble.time_ns || worked_after(process, *trouble.device, event.time_ns)) continue;
     trouble.time_ns = event.time_ns;
     trouble.stops_work = event.recovery != Recovery::kDrainAndReset;
-    trouble.is_certain = !follows_a_kernels_fault;
+    trouble.is_certain = !follows_a_kernels_fault && event.is_undated == 0;
   }
 }
 
@@ -94,11 +94,12 @@ void add_health(const Job& job, int64_t until_ns, Trouble& trouble) {
 
 void add_error(Trouble& trouble) {
   const Call* call = trouble.incident != nullptr ? trouble.incident->call : nullptr;
-  if (call == nullptr || call->is_nccl() || call->work_device != trouble.device->ordinal) return;
+  int32_t result = trouble.incident != nullptr ? trouble.incident->printed_cuda_result() : 0;
+  if (call != nullptr && !call->is_nccl() && call->work_device == trouble.device->ordinal) result = call->result;
   const bool is_logged = std::ranges::any_of(
       trouble.process->exceptions, [](const Exception& record) { return record.means(Meaning::kUncorrectable); });
-  const bool is_of_link = call->result == cuda_result::kUncorrectableNvlink;
-  if (!is_of_link && call->result != cuda_result::kUncorrectableEcc && !(is_logged && call->failed_for_good())) return;
+  const bool is_of_link = result == cuda_result::kUncorrectableNvlink;
+  if (!is_of_link && result != cuda_result::kUncorrectableEcc && !(is_logged && cuda_result::is_sticky(result))) return;
   if (trouble.what.empty())
     trouble.what = is_of_link ? "an uncorrectable NVLink error" : "an uncorrectable memory (ECC) error";
   // The driver's own account knows better whether the error was contained.
@@ -115,6 +116,7 @@ bool misses_a_gpu(const Failing& failing) {
 
 // Without a GPU of its own, a process that could not start may have been kept from it by any.
 std::vector<const Device*> gpus_of(const Process& process, const Incident* incident) {
+  if (!process.provenance.is_traced) return {&process.devices.front()};
   std::vector<const Device*> gpus;
   const bool lacks_a_gpu = process.used_devices == 0 && incident != nullptr && process.start() != nullptr &&
                            !process.start()->mask && (!process.started || misses_a_gpu({process, *incident}));
@@ -149,9 +151,10 @@ std::vector<Trouble> troubles_of(const Job& job) {
   for (const auto& process : job.processes) {
     const Incident* incident = incident_of_gpu(*process);
     if (const Incident* own = own_incident(*process);
-        incident == nullptr && own != nullptr && misses_a_gpu({*process, *own}))
+        incident == nullptr && own != nullptr && process->provenance.is_traced && misses_a_gpu({*process, *own}))
       incident = own;
     int64_t until_ns = process->ended() ? process->ended_ns.value_or(job.last_seen_ns) + kReportingDelay : INT64_MAX;
+    if (!process->provenance.is_traced) until_ns = INT64_MAX;
     if (incident != nullptr && incident->call != nullptr) until_ns = incident->call->latest_ns() + kReportingDelay;
     for (const Device* device : gpus_of(*process, incident)) {
       Trouble trouble{process.get(), device, incident};
@@ -174,7 +177,7 @@ std::vector<Trouble> troubles_of(const Job& job) {
 bool has_hurt_the_job(const Analysis& analysis, const Trouble& trouble) {
   const Process& process = *trouble.process;
   if (trouble.incident == nullptr) {
-    const bool never_started = !process.started && trouble.stops_work;
+    const bool never_started = !process.started && (trouble.stops_work || process.provenance.is_only_its_gpu);
     // A peer's short timeout may have ended the job before the wait was a long one.
     const int64_t least_wait_ns = process.ended() && !process.succeeded() ? 1 : kLongWait;
     return never_started || (trouble.stops_work && analysis.waits.any_wait_ns(process) >= least_wait_ns);
@@ -193,22 +196,33 @@ Explains fallout_of(const Job& job, const Trouble& trouble) {
   Explains explains{.standstills = {&own}};
   for (const auto& process : job.processes) {
     for (const Incident& incident : process->incidents) {
-      const bool is_reached = process->host == own.host ? may_be_a_gpus_doing(incident) &&
-                                                              (process.get() == &own || !incident.is_only_an_ending())
-                                                        : is_of_transport(incident);
+      const bool is_reached =
+          process->host == own.host || own.provenance.is_only_its_gpu
+              ? may_be_a_gpus_doing(incident) && (process.get() == &own || !incident.is_only_an_ending())
+              : is_of_transport(incident);
       if (&incident != trouble.incident &&
           (!is_reached || job_time(*process, incident.time_ns) < since_ns - kReportingDelay))
         continue;
       explains.incidents.push_back(&incident);
       if (process.get() != &own && incident.kind == Incident::Kind::kOwn) explains.standstills.push_back(process.get());
     }
+    // Nothing says which rank had that GPU, so no wait leads to it.
+    if (own.provenance.is_only_its_gpu && !process->waits.empty()) explains.standstills.push_back(process.get());
   }
   return explains;
 }
 
+std::string name_of(const Process& process, const Device& device) {
+  if (device.ordinal >= 0 || !process.provenance.is_traced) return gpu_name(process, device.ordinal);
+  return fmt::format("nvidia-smi's GPU {}", device.smi_index);
+}
+
 void add_remedy(const Trouble& trouble, const std::string& uuid, Finding& finding) {
   const std::string& host = trouble.process->host;
-  const std::string gpu = uuid.empty() ? fmt::format("nvidia-smi's GPU {}", trouble.device->smi_index) : uuid;
+  const Device& device = *trouble.device;
+  const std::string gpu = uuid.empty() ? name_of(*trouble.process, device) : uuid;
+  std::string selector = device.smi_index >= 0 ? std::to_string(device.smi_index) : device.pci_bus_id;
+  if (!uuid.empty() || selector.empty()) selector = uuid.empty() ? "GPU" : uuid;
   if (trouble.kind == XidKind::kNeedsReboot) {
     finding.action = Action::kDrainNode;
     finding.fix =
@@ -218,7 +232,7 @@ void add_remedy(const Trouble& trouble, const std::string& uuid, Finding& findin
     finding.fix = fmt::format(
         "once nothing uses it, reset that GPU with `nvidia-smi --gpu-reset -i {}` on {}; until then, run the job "
         "elsewhere",
-        uuid.empty() ? std::to_string(trouble.device->smi_index) : uuid, host);
+        selector, host);
   } else {
     finding.action = finding.severity == Severity::kNote ? Action::kNone : Action::kRestart;
     finding.fix = fmt::format(
@@ -231,13 +245,11 @@ Finding describe_trouble(const Analysis& analysis, const Trouble& trouble) {
   const Device& device = *trouble.device;
   const bool has_hurt = has_hurt_the_job(analysis, trouble);
   const Call* call = has_hurt && trouble.incident != nullptr ? trouble.incident->call : nullptr;
-  const std::string name =
-      device.ordinal >= 0 ? gpu_name(process, device.ordinal) : fmt::format("nvidia-smi's GPU {}", device.smi_index);
   Finding finding{.severity = has_hurt ? Severity::kError : Severity::kNote,
                   .confidence = proven_if(trouble.is_certain || !has_hurt),
                   .category = Category::kHardware,
-                  .summary = fmt::format("{} on {} {}: {}", name, process.host, has_hurt ? "failed" : "needs attention",
-                                         trouble.what),
+                  .summary = fmt::format("{}{} {}: {}", name_of(process, device), on_host(process),
+                                         has_hurt ? "failed" : "needs attention", trouble.what),
                   .evidence = trouble.evidence,
                   .culprits = {{&process, device.ordinal}},
                   .merge_key = fmt::format("{}/{}/{}", process.host, device.uuid, device.smi_index)};
@@ -247,10 +259,12 @@ Finding describe_trouble(const Analysis& analysis, const Trouble& trouble) {
   }
   if (!device.uuid.empty())
     finding.evidence.push_back(fmt::format("the GPU is {}, at PCI address {}", device.uuid, device.pci_bus_id));
-  finding.data = {{"host", process.host},
-                  {"gpu_uuid", device.uuid},
-                  {"result", call != nullptr ? std::optional(call->result) : std::nullopt},
-                  {"xids", trouble.xids}};
+  finding.data = {
+      {"host", process.named_host()},
+      {"gpu_uuid", device.uuid.empty() && !process.provenance.is_traced ? std::nullopt : std::optional(device.uuid)},
+      {"pci_bus_id", device.pci_bus_id.empty() ? std::nullopt : std::optional(device.pci_bus_id)},
+      {"result", call != nullptr ? std::optional(call->result) : std::nullopt},
+      {"xids", trouble.xids}};
   add_remedy(trouble, device.uuid, finding);
   if (!has_hurt) return finding;
   if (trouble.is_certain) finding.fix = "this is not the job's fault: " + finding.fix;
@@ -286,10 +300,11 @@ extern const Rule kGpuFault{
         "Errors and hangs that follow on other ranks are part of the finding. If the job was not hurt, it is a note.",
     .example = "A GPU falls off the bus. Its rank gets \"unspecified launch failure\", and all others time out.",
     .fix = "Follow the finding's action: restart the job, reset the GPU, or drain the node.",
-    .data = "host, gpu_uuid, result, xids",
+    .data = "host, gpu_uuid, pci_bus_id, result, xids",
     .depth = Depth::kHardware,
     .needs_history = false,
     .lists_evidence_of_notes = true,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

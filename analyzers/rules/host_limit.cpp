@@ -23,7 +23,7 @@ Finding shortage(const Process& process, std::string_view resource, int64_t limi
           .summary = std::move(summary),
           .fix = std::move(fix),
           .data = {{"resource", resource},
-                   {"host", process.host},
+                   {"host", process.named_host()},
                    {"limit", is_finite(limit) ? Fact::Value(limit) : Fact::Value()}},
           .merge_key = std::string(resource)};
 }
@@ -48,6 +48,22 @@ Finding out_of_ram(const Process& process, const MemoryKill& kill, std::string_v
     finding.evidence.push_back(
         fmt::format("no cgroup limits the job; the host has {}", byte_size(kill.sample.host_memory)));
   return finding;
+}
+
+void check_logged_kill(const Process& process, Findings& found) {
+  const Incident* incident = own_incident(process);
+  const bool is_childs = incident != nullptr && incident->means(kChildDied);
+  Finding finding =
+      shortage(process, "memory", kNotKnown,
+               fmt::format("the RAM that it may use ran out{}, and the kernel killed {}", on_host(process),
+                           is_childs      ? "a child process"
+                           : process.rank ? "this process"
+                                          : name_of(process)),
+               "ask for more (--mem in Slurm, --memory in Docker, limits.memory in Kubernetes), or hold less "
+               "in RAM: use fewer data loader workers, or a smaller prefetch or cache");
+  finding.culprits = {{&process}};
+  finding.explains.standstills = {&process};
+  found.push_back(incident != nullptr ? about({process, *incident}, finding) : finding);
 }
 
 void check_own_kill(const Analysis& analysis, const Process& process, Findings& found) {
@@ -109,14 +125,15 @@ std::optional<Finding> shared_memory(const Failing& failing, const HostSample& s
   const bool had_bus_error = incident.means(kBusError) || (process.signal == SIGBUS && !process.members.empty()) ||
                              (incident.means(kChildDied) && std::ranges::count(process.host_evidence.samples, SIGBUS,
                                                                                &HostSample::child_signal) != 0);
-  const bool is_scarce = space.free >= 0 && space.free <= int64_t{2} << 30;
+  const bool is_scarce =
+      process.provenance.is_traced ? space.free >= 0 && space.free <= int64_t{2} << 30 : had_bus_error;
   const bool is_likely =
       is_scarce && (had_bus_error || (is_nccls && incident.nccl_returned(nccl_result::kSystemError)));
   if (!says_so && !is_likely) return std::nullopt;
   const bool is_taken = space.total > int64_t{2} << 30;
   Finding finding =
       shortage(process, "shared-memory", space.total,
-               fmt::format("/dev/shm on {} is {}too small for {}{}", process.host, says_so ? "" : "probably ",
+               fmt::format("/dev/shm{} is {}too small for {}{}", on_host(process), says_so ? "" : "probably ",
                            is_nccls ? "NCCL's buffers" : "what the job puts there",
                            space.total > 0 ? ": it holds " + byte_size(space.total) : ""),
                is_taken ? "remove what earlier jobs left in /dev/shm, or enlarge it"
@@ -157,7 +174,7 @@ std::optional<Finding> disk(const Failing& failing, const HostSample& sample) {
   if (!says_so && !(failing.incident.means(kWriteFailed) && is_full)) return std::nullopt;
   Finding finding = shortage(
       failing.process, "disk", kNotKnown,
-      fmt::format("a disk on {} is {}full, or its quota used up", failing.process.host, says_so ? "" : "probably "),
+      fmt::format("a disk{} is {}full, or its quota used up", on_host(failing.process), says_so ? "" : "probably "),
       "free some space, keep fewer checkpoints, or write to another disk");
   finding.confidence = proven_if(says_so);
   if (sample.working_folder.total > 0)
@@ -200,7 +217,7 @@ void check_incident(const Analysis& analysis, const Failing& failing, Findings& 
     if (incident.nccl_said != nullptr && incident.nccl_said != incident.failure() &&
         !incident.nccl_said->message.empty())
       finding->evidence.push_back(fmt::format("NCCL's last error: {}", first_line(incident.nccl_said->message)));
-    else if (incident.failure() != nullptr)
+    else if (incident.failure() != nullptr && failing.process.provenance.is_traced)
       finding->evidence.push_back(describe(*incident.failure()));
     *finding = about(failing, std::move(*finding));
     add_traceback(analysis, failing, *finding);
@@ -213,8 +230,10 @@ Findings check(const Analysis& analysis) {
   for (const auto& process : analysis.job.processes) {
     check_own_kill(analysis, *process, found);
     check_child_kills(analysis, *process, found);
+    if (process->met_memory_killer) check_logged_kill(*process, found);
   }
   for (const Failing& failing : analysis.own_incidents()) check_incident(analysis, failing, found);
+  for (const Failing& failing : analysis.logged_incidents()) check_incident(analysis, failing, found);
   return found;
 }
 
@@ -224,7 +243,8 @@ extern const Rule kHostLimit{
     .name = "host-limit",
     .meaning =
         "The host ran out of something: RAM, /dev/shm, locked or pinned memory, address space, file descriptors or "
-        "disk. RAM is named only if the kernel's count of out-of-memory kills rose when a process died. A kill that "
+        "disk. RAM is named only if the kernel's count of out-of-memory kills rose when a process died, or a log says "
+        "so. A kill that "
         "the job got past is a note.",
     .example = "In a container with 64 MB of /dev/shm, a DataLoader worker dies of a bus error on its first batch.",
     .fix = "Raise the limit that the finding names, or use less.",
@@ -233,6 +253,7 @@ extern const Rule kHostLimit{
         "limit",
     .depth = Depth::kSetUp,
     .means_hang = true,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

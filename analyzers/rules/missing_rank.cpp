@@ -77,6 +77,19 @@ const Call* usual_next_call(const Analysis& analysis, const Process& process, co
   return nullptr;
 }
 
+const Operation* last_operation(const Process& process) {
+  const Operation* last = nullptr;
+  const auto consider = [&](const std::vector<Operation>& operations) {
+    if (!operations.empty() && (last == nullptr || operations.back().called_ns > last->called_ns))
+      last = &operations.back();
+  };
+  for (const Member& member : process.members) {
+    consider(member.collectives);
+    for (const auto& [channel, operations] : member.transfers) consider(operations);
+  }
+  return last;
+}
+
 void add_places(const Analysis& analysis, const Process& process, Finding& finding) {
   std::string last_seen_at;
   if (const Call* last = process.last_call(); last != nullptr && process.provenance.shows_history) {
@@ -94,6 +107,15 @@ void add_places(const Analysis& analysis, const Process& process, Finding& findi
       finding.evidence.push_back(
           fmt::format("in earlier steps its next call was at {}, so it is probably between the two",
                       analysis.where(process, next->site)));
+    }
+  }
+  if (const Operation* last = process.provenance.has_dump ? last_operation(process) : nullptr) {
+    finding.evidence.push_back(
+        fmt::format("the last that {} called was {}", name_of(process), describe(process, *last)));
+    if (last->site.is_known()) {
+      last_seen_at = analysis.where(process, last->site);
+      finding.place = {&process, last->site};
+      finding.evidence.back() += " at " + last_seen_at;
     }
   }
   const Sighting::Thread* thread = present_place(process);
@@ -181,6 +203,8 @@ std::string summary_of(const Absentee& first, const Processes& roots, const Gath
     return fmt::format("{} {} stopped by a signal or a debugger, and the others wait", name_of(*first.process),
                        first.process->ended() ? "was" : "is");
   if (first.came_too_late) return fmt::format("{} reached {} only after the others had given up", who, subject);
+  if (first.process->provenance.has_dump)
+    return fmt::format("{} {} alive, but had not joined {}", who, alone ? "was" : "were", subject);
   if (fate == Fate::kUnknown || (fate == Fate::kVanished && stop == Stop::kNone))
     return fmt::format("{} {} not joined {}, and may be busy, stuck or dead", who, alone ? "has" : "have", subject);
   if (timed_out) return fmt::format("{} {} alive, but never joined {}", who, alone ? "was" : "were", subject);
@@ -225,7 +249,14 @@ Finding absence_of(const Analysis& analysis, const std::vector<Absentee>& absent
   const bool is_from_stacks = nearest != nullptr && nearest->kind == Gathering::Kind::kUnseen && all_were_seen;
   const bool is_a_guess =
       nearest != nullptr && !nearest->absent_are_certain && (first.is_one_of_several || lacks_ranks) && !is_from_stacks;
-  if (is_from_stacks) {
+  if (nearest != nullptr && !nearest->absent_are_certain && !first.process->provenance.is_traced) {
+    // A log of a timeout says only who waited.
+    const Gathering::Party& party = leading_party(*nearest);
+    finding.summary =
+        fmt::format("{} gave up waiting, probably for {}{}, which reported no timeout",
+                    names_of(processes_of(nearest->waiters)), roots.size() > 1 ? "one of " : "", names_of(roots));
+    finding.place = {party.process, party.site};
+  } else if (is_from_stacks) {
     finding.summary = summary_from_stacks(analysis, roots, fallout.waiters);
     finding.evidence.emplace_back(
         "this comes from stacks alone; under `gputrace run` the collective would be known too");
@@ -255,6 +286,39 @@ Finding absence_of(const Analysis& analysis, const std::vector<Absentee>& absent
   return finding;
 }
 
+// All that logs and dumps tell of have come. A rank that is stuck often prints nothing, and writes no dump.
+std::optional<Finding> absence_of_silent(const Analysis& analysis, const std::vector<Waiter>& waiters,
+                                         const Gathering& gathering) {
+  const Gathering::Party& party = gathering.parties.front();
+  Processes silent;
+  for (const int member :
+       party.member != nullptr && party.member->world_ranks ? gathering.untraced : std::vector<int>()) {
+    const std::vector<int>& ranks = *party.member->world_ranks;
+    const World& world = analysis.job.worlds[party.process->world];
+    const Process* process = member < std::ssize(ranks) ? world.process_of(ranks[member]) : nullptr;
+    if (process == nullptr) return std::nullopt;
+    // One that waits elsewhere has a reason of its own.
+    if (process->waits.empty() && !process->gave_up_ns) silent.push_back(process);
+  }
+  if (silent.empty()) return std::nullopt;
+  const Processes waiting = processes_of(waiters);
+  Finding finding{
+      .severity = analysis.timed_out(waiters) ? Severity::kError : Severity::kWarning,
+      .summary = fmt::format("{} probably never joined {}", names_of(silent), subject_of(gathering)),
+      .evidence = {fmt::format("{} waited {} in it, collective {} on {}", names_of(waiting),
+                               duration(longest_wait(waiters)), party.operation->sequence,
+                               communicator_name(analysis.locator, *gathering.communicator)),
+                   fmt::format("no dump and no timeout is from {}, as when a rank is stuck elsewhere or has left",
+                               names_of(silent))},
+      .fix = remedy(*silent.front()),
+      .place = {party.process, party.site},
+      .explains = {.standstills = waiting}};
+  if (party.site.is_known()) finding.evidence.emplace_back("the place shown is where the others waited");
+  for (const Process* process : silent) finding.culprits.push_back({process});
+  std::ranges::copy(silent, std::back_inserter(finding.explains.standstills));
+  return finding;
+}
+
 // All that can be seen have come, so the rest is with those that cannot, or with the transport.
 std::optional<Finding> absence_out_of_sight(const Analysis& analysis) {
   std::vector<Waiter> waiters;
@@ -266,6 +330,7 @@ std::optional<Finding> absence_out_of_sight(const Analysis& analysis) {
     if (gathering == nullptr) gathering = stall.gathering;
   }
   if (gathering == nullptr) return std::nullopt;
+  if (!analysis.job.has_traces()) return absence_of_silent(analysis, waiters, *gathering);
   const Processes waiting = processes_of(waiters);
   const Gathering::Party& party = gathering->parties.front();
   Finding finding{.severity = analysis.timed_out(waiters) ? Severity::kError : Severity::kWarning,
@@ -310,6 +375,7 @@ extern const Rule kMissingRank{
     .depth = Depth::kAbsence,
     .means_hang = true,
     .needs_history = false,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

@@ -74,7 +74,8 @@ void add_words(const Failing& failing, const TransportCause& cause, Finding& fin
   if (incident.call != nullptr)
     finding.evidence.push_back(
         fmt::format("{} gave {}", describe(process, *incident.call), result_name(*incident.call)));
-  if (const Exception* said = incident.nccl_said; said != nullptr && !said->message.empty()) {
+  if (const Exception* said = incident.nccl_said;
+      said != nullptr && !said->message.empty() && process.provenance.is_traced) {
     constexpr std::string_view kQuoted = "Last error:\n";
     const size_t quoted = said->message.find(kQuoted);
     const std::string_view text =
@@ -83,8 +84,9 @@ void add_words(const Failing& failing, const TransportCause& cause, Finding& fin
         "NCCL's last error{}: {}", incident.nccl_cause ? "" : ", which may be an older one", first_line(text, 300)));
   }
   const std::vector<std::string> settings = transport_settings(process);
-  finding.evidence.push_back(settings.empty() ? "no NCCL transport variable is set"
-                                              : fmt::format("NCCL settings: {}", join(settings)));
+  if (!settings.empty()) finding.evidence.push_back(fmt::format("NCCL settings: {}", join(settings)));
+  if (settings.empty() && process.provenance.is_traced)
+    finding.evidence.emplace_back("no NCCL transport variable is set");
   if (const std::string interfaces = interfaces_of(process);
       (cause.name == "no-interface" || cause.name == "unreachable") && !interfaces.empty())
     finding.evidence.push_back(fmt::format("{} has {}", process.host, interfaces));
@@ -99,6 +101,8 @@ Findings check(const Analysis& analysis) {
   const TransportCause& cause = transport_cause(first.incident);
   const bool is_own = first.incident.kind == Incident::Kind::kOwn;
   if (!is_own && follows_a_departure(analysis.job, first)) return {};
+  // In a log that does not name the peer, this is a victim's words and no more.
+  if (cause.is_aftermath && !first.process.provenance.is_traced && first.incident.failure()->peer.empty()) return {};
 
   Finding finding{
       .severity = first.incident.severity,
@@ -106,7 +110,7 @@ Findings check(const Analysis& analysis) {
       .fix = std::string(cause.fix),
       .action = cause.action,
       .data = {{"cause", cause.name},
-               {"host", first.process.host},
+               {"host", first.process.named_host()},
                {"result", first.incident.call != nullptr ? std::optional(first.incident.call->result) : std::nullopt}},
       .place = {&first.process, first.incident.site()}};
   Processes affected;
@@ -120,12 +124,15 @@ Findings check(const Analysis& analysis) {
   if (finding.severity == Severity::kError) finding.explains.standstills = affected;
   const bool is_plain = cause.category == Category::kConfig;
   finding.confidence = proven_if(is_own && (is_plain || (sees_all_peers(analysis.job) && affected.size() == 1)));
-  finding.summary = fmt::format("NCCL on {} ({}) {}", names_of(affected), first.process.host, cause.what);
+  finding.summary = fmt::format("NCCL on {}{} {}", names_of(affected),
+                                first.process.named_host() ? fmt::format(" ({})", first.process.host) : "", cause.what);
+  if (!first.process.rank && first.process.pid == 0) finding.summary = fmt::format("NCCL {}", cause.what);
   add_words(first, cause, finding);
   add_peer(analysis.job, first, cause, finding);
   if (cause.category == Category::kHardware) {
     const Device* gpu = first.process.device(as_culprit(first.process).ordinal);
-    finding.data.emplace_back("gpu_uuid", gpu != nullptr ? std::optional(gpu->uuid) : std::nullopt);
+    finding.data.emplace_back("gpu_uuid",
+                              gpu != nullptr && !gpu->uuid.empty() ? std::optional(gpu->uuid) : std::nullopt);
   }
   if (const auto downed = finding.category == Category::kNetwork ? downed_link(analysis.job) : std::nullopt)
     blame_link(analysis.job, *downed, finding);
@@ -151,6 +158,7 @@ extern const Rule kNetworkError{
         "waiting_ranks; for the hardware, gpu_uuid; for a port that went down, port",
     .depth = Depth::kTransport,
     .needs_history = false,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

@@ -24,8 +24,8 @@ class Inquiry {
   }
 
   Finding conclude() {
-    finding_.summary =
-        fmt::format("{} ran out of memory: {}", gpu_name(process_, shortage_.ordinal), shortage_.shares());
+    finding_.summary = fmt::format("{} ran out of memory", gpu_name(process_, shortage_.ordinal));
+    if (shortage_.total != 0 || process_.provenance.is_traced) finding_.summary += ": " + shortage_.shares();
     finding_.data = shortage_.facts(process_);
     add_request();
     add_holders();
@@ -61,7 +61,7 @@ class Inquiry {
       tell("there was no room for a context, which the first call on a GPU makes and which takes several hundred MiB");
     else if (shortage_.is_refusal)
       tell(fmt::format("the program refused to start: {}", first_line(incident_.message(), 300)));
-    else if (incident_.call == nullptr)
+    else if (incident_.call == nullptr && process_.provenance.is_traced)
       tell(fmt::format("the framework refused it without asking CUDA: {}", first_line(incident_.message(), 120)));
     const MemoryAccount& account = shortage_.account;
     std::vector<std::string> figures;
@@ -208,7 +208,8 @@ class Inquiry {
   bool is_fragmentation() {
     const uint64_t unallocated = shortage_.account.unallocated.value_or(0);
     const uint64_t spare = unallocated + shortage_.account.free.value_or(0);
-    if (spare < shortage_.requested || unallocated < shortage_.account.allowed.value_or(shortage_.total) / 20)
+    if (unallocated == 0 || spare < shortage_.requested ||
+        unallocated < shortage_.account.allowed.value_or(shortage_.total) / 20)
       return false;
     finding_.summary = fmt::format(
         "{} ran out of memory although {} is reserved but unallocated: no piece of that has the {} asked for",
@@ -244,6 +245,8 @@ class Inquiry {
       tell(fmt::format("the largest share, {} in {}, was allocated at {}", byte_size(line.bytes),
                        counted(blocks_at(line.site), "block"), analysis_.where(process_, line.site)));
     }
+    // A message alone cannot tell a leak from a model that never fitted.
+    if (!process_.provenance.is_traced) return false;
     return account.allowed ||
            shortage_.own + shortage_.requested + shortage_.others.value_or(0) >= shortage_.total / 10 * 9;
   }
@@ -279,7 +282,9 @@ class Inquiry {
 
 Findings check(const Analysis& analysis) {
   Findings found;
-  for (const Failing& failing : analysis.own_incidents()) {
+  std::vector<Failing> incidents = analysis.own_incidents();
+  std::ranges::copy(analysis.logged_incidents(), std::back_inserter(incidents));
+  for (const Failing& failing : incidents) {
     if (const auto shortage = memory_shortage(analysis.job, failing))
       found.push_back(about(failing, Inquiry(analysis, failing, *shortage).conclude(), shortage->ordinal));
   }
@@ -303,6 +308,7 @@ extern const Rule kOutOfMemory{
         "cause (too-large, leak, fragmentation, other-library, other-rank, other-process or unknown), ordinal, "
         "nvidia_smi_index, requested_bytes, total_bytes, own_bytes, other_bytes, idle_ordinals",
     .depth = Depth::kRefusal,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

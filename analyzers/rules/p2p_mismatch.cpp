@@ -121,6 +121,7 @@ extern const Rule kP2pMismatch{
     .data = "sequence, sender, receiver, sent_bytes, received_bytes",
     .depth = Depth::kDisagreement,
     .means_hang = true,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

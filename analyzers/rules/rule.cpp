@@ -18,17 +18,22 @@ std::string_view end_of(std::string_view message) {
   return slice(end, end.find(' ') + 1);
 }
 
-}  // namespace
-
-std::vector<Failing> Analysis::own_incidents() const {
+std::vector<Failing> own_incidents_of(const Job& job, bool traced) {
   std::vector<Failing> own;
   for (const auto& process : job.processes) {
     for (const Incident& incident : process->incidents) {
-      if (incident.kind == Incident::Kind::kOwn) own.push_back({*process, incident});
+      if (incident.kind == Incident::Kind::kOwn && process->provenance.is_traced == traced)
+        own.push_back({*process, incident});
     }
   }
   return own;
 }
+
+}  // namespace
+
+std::vector<Failing> Analysis::own_incidents() const { return own_incidents_of(job, true); }
+
+std::vector<Failing> Analysis::logged_incidents() const { return own_incidents_of(job, false); }
 
 bool Analysis::timed_out(const std::vector<Waiter>& waiters) const {
   return job.was_timed_out() ||
@@ -53,7 +58,8 @@ void add_traceback(const Analysis& analysis, const Failing& failing, Finding& fi
     if (!text.empty() && !contains(told, text)) finding.evidence.push_back(fmt::format("{}{}", lead, text));
   };
   // Errors of CUDA and NCCL end in general advice.
-  if (incident.call == nullptr) tell("the message ends: ", end_of(incident.message()));
+  const bool is_cited = !process.provenance.is_traced && (incident.exception->printed_result || incident.nccl_cause);
+  if (incident.call == nullptr && !is_cited) tell("the message ends: ", end_of(incident.message()));
 
   const Place caller = incident.wrapper != nullptr      ? Place{&process, incident.wrapper->site}
                        : incident.relayed_as != nullptr ? Place{incident.relayed_by, incident.relayed_as->site}

@@ -21,8 +21,10 @@ struct Analysis {
   const WaitGraph& waits;
   Locator& locator;
 
-  // The incidents that are their processes' own: no timeouts, and nothing second-hand.
+  // The incidents that are their traced processes' own: no timeouts, and nothing second-hand.
   std::vector<Failing> own_incidents() const;
+  // Likewise of the processes that left no trace, and so have only their messages.
+  std::vector<Failing> logged_incidents() const;
   // "train.py:33", or "an unknown place".
   std::string where(const Process& process, Site site) const { return gputrace::where(locator, process, site); }
   // Whether waits have been ended by a timeout, which makes them a hang and not just long.
@@ -55,6 +57,7 @@ struct Rule {
   // It also reasons from what did not happen, which evidence that starts in the middle of a job cannot show.
   bool needs_history = true;
   bool lists_evidence_of_notes = false;
+  bool reads_logs = false;  // Its check can do without a trace. Others may have an entry in printed_errors.cpp.
   Findings (*check)(const Analysis&);
 };
 

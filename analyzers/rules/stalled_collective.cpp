@@ -201,6 +201,13 @@ Finding describe_jam(const Analysis& analysis, const Jam& jam, bool timed_out) {
       by_place[analysis.where(*party.process, party.site)].push_back(party.process);
     for (const auto& [place, processes] : by_place)
       finding.evidence.push_back(fmt::format("{}: at {}", names_of(processes), place));
+  } else if (!first.process->provenance.is_traced) {
+    finding.summary += "; probably a kernel, a GPU or the network is stuck";
+    finding.fix =
+        "look for Xids in `dmesg` on the job's hosts and give those logs to gputrace too, and run the job again";
+    if (first.process->provenance.is_world_size_a_guess)
+      finding.evidence.emplace_back(
+          "no line gives the number of ranks; if there are more, it is those that are missed");
   } else {
     kernel = blame_transport(analysis, jam, finding);
   }
@@ -258,6 +265,7 @@ extern const Rule kStalledCollective{
     .data = "sequence, kernel, settings, waiting_ranks; for a port that went down, host, port and gpu_uuid",
     .depth = Depth::kStall,
     .means_hang = true,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

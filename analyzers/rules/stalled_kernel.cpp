@@ -8,7 +8,8 @@ namespace {
 
 // A kernel that waits for its peers is still a kernel, once they have all come.
 bool is_behind_a_kernel(const Analysis& analysis, const Stall& stall) {
-  if (stall.gathering == nullptr) return true;
+  if (stall.gathering == nullptr)
+    return stall.waiter.process->provenance.is_traced || !stall.waiter.wait->batches.empty();
   const Gathering::Party& party = stall.gathering->parties.front();
   return party.kernel != nullptr && !party.process->kernel(party.kernel->kernel).meanings.has(Meaning::kIsNccl) &&
          !may_wait_for_untraced(analysis, stall);
@@ -69,7 +70,16 @@ Finding describe_stall(const Analysis& analysis, const Stall& stall, bool timed_
     finding.fix =
         "run with CUDA_LAUNCH_BLOCKING=1 to single out the kernel; then check it for a loop or a wait that never ends";
   }
-  if (wait->grip != Grip::kWatched)
+  if (!process->provenance.is_traced) {
+    const Operation& operation = process->batches[wait->batches.front()].items.front().operation;
+    finding.summary = fmt::format("{} has probably stopped: the other ranks are through {}, and it is not",
+                                  gpu_name(*process, wait->device), describe(*process, operation));
+    finding.fix =
+        "look for Xids in `dmesg` on its host, and restart the job; if it stops at the same step again, "
+        "look for a kernel that fails or never ends";
+    finding.merge_key = "";
+    finding.is_alike_anywhere = true;
+  } else if (wait->grip != Grip::kWatched)
     finding.evidence.push_back(fmt::format("the host waits for it at {}", analysis.where(*process, wait->site)));
   list_kernels(analysis, stall, finding);
   return finding;
@@ -125,6 +135,7 @@ extern const Rule kStalledKernel{
     .data = "kernel, waited_seconds, waiting_ranks, suspects: kernel, location",
     .depth = Depth::kStuckGpu,
     .means_hang = true,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

@@ -25,13 +25,14 @@ void add_last_calls(const Analysis& analysis, const Process& process, int64_t ti
   finding.table.insert(finding.table.end(), rows.rbegin(), rows.rend());
 }
 
-std::string where_to_start(const std::optional<Frame>& frame) {
+std::string where_to_start(const Process& process, const std::optional<Frame>& frame) {
   std::string_view start = "start from this line";
   if (!frame)
     start = "start from what the process itself printed";
   else if (frame->file.empty())
     start = "start from this function, which would have a line if it were built with -g";
-  return fmt::format("no rule explains this; {}, and see `gputrace dump` for all calls before it", start);
+  return fmt::format("no rule explains this; {}{}", start,
+                     process.provenance.is_traced ? ", and see `gputrace dump` for all calls before it" : "");
 }
 
 // Nobody recorded what ended it, so it may have been another's death.
@@ -51,7 +52,8 @@ Finding describe_incident(const Analysis& analysis, const Failing& failing) {
   std::vector<std::string> facts;
   if (failure != nullptr) facts.push_back(describe(*failure));
   if (incident.call != nullptr) facts.push_back(outcome_of(process, *incident.call));
-  if (process.ended() || facts.empty()) facts.push_back(fmt::format("the process {}", ending_of(process)));
+  if ((process.ended() && (process.provenance.is_traced || process.signal || process.exit_code)) || facts.empty())
+    facts.push_back(fmt::format("the process {}", ending_of(process)));
   finding.summary = facts.front();
   finding.evidence.assign(facts.begin() + 1, facts.end());
   for (const Exception* cause : incident.causes)
@@ -66,7 +68,7 @@ Finding describe_incident(const Analysis& analysis, const Failing& failing) {
   const std::optional<Frame> frame = analysis.locator.location(*finding.place.process, finding.place.site);
   if (shows_last_call && frame) finding.evidence.emplace_back("the place shown is that of its last CUDA or NCCL call");
   finding.fix = incident.is_only_an_ending() && process.signal == SIGKILL ? advice_on_kill(analysis.job, process)
-                                                                          : where_to_start(frame);
+                                                                          : where_to_start(process, frame);
   if (incident.nccl_said != nullptr && !incident.nccl_said->message.empty())
     finding.evidence.push_back(fmt::format("NCCL's last error: {}", first_line(incident.nccl_said->message)));
   add_driver_log(process, incident.time_ns, finding);
@@ -98,7 +100,9 @@ Findings check(const Analysis& analysis) {
   for (const Incident::Kind kind : {Incident::Kind::kOwn, Incident::Kind::kTimeout, Incident::Kind::kLostPeer}) {
     for (const auto& process : analysis.job.processes) {
       for (const Incident& incident : process->incidents) {
-        if (incident.kind == kind) found.push_back(describe_incident(analysis, {*process, incident}));
+        // In a log, a victim's words are no finding at all.
+        const bool says_something = kind == Incident::Kind::kOwn || process->provenance.is_traced;
+        if (incident.kind == kind && says_something) found.push_back(describe_incident(analysis, {*process, incident}));
       }
     }
   }
@@ -116,6 +120,7 @@ extern const Rule kUnexplainedFailure{
     .fix = "Start from the place in the finding, or else from what the process printed.",
     .data = "type, message, exit_code, signal, tensors",
     .depth = Depth::kUnexplained,
+    .reads_logs = true,
     .check = check};
 
 }  // namespace gputrace

@@ -238,6 +238,7 @@ Operation operation_of(const Trace& trace, const Event& event) {
           call.reduction,
           Progress::kEnqueued,
           call.in_handler != 0,
+          false,
           call.module};
 }
 

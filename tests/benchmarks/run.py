@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import check_speed
+import logs
 import overhead
 import processes
 import scale
@@ -25,19 +26,22 @@ SUITES = {
     "torch": processes.pytorch,
     "exceptions": processes.caught_exceptions,
     "check": check_speed.against_cuobjdump,
+    "logs": logs.long_logs,
+    "dumps": logs.against_torchfrtrace,
     "unwind": unwinding.against_libgcc,
 }
 
 
-def accuracy(arguments: list[str]) -> int:
-    return subprocess.call([sys.executable, HERE.parent / "accuracy/measure.py", *arguments])
+# These have options of their own, and fail on a missed target, so they are no suites.
+ACCURACY = {"accuracy": "measure.py", "untraced-accuracy": "untraced.py"}
 
 
 def main() -> int:
-    # It has options of its own, and fails on a missed target, so it is no suite.
-    if sys.argv[1:2] == ["accuracy"]:
-        return accuracy(sys.argv[2:])
-    epilog = "./dev bench accuracy measures how often the diagnosis is right; see docs/accuracy.md."
+    if script := ACCURACY.get("".join(sys.argv[1:2])):
+        return subprocess.call([sys.executable, HERE.parent / "accuracy" / script, *sys.argv[2:]])
+    epilog = (
+        "./dev bench accuracy and untraced-accuracy measure how often the diagnosis is right; see docs/accuracy.md."
+    )
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__, epilog=epilog)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)")
     parser.add_argument("--rounds", type=int, default=5, help="more give steadier medians (default: 5)")

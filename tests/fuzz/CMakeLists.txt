@@ -12,6 +12,8 @@ add_fuzzer(device_code inspect)
 add_fuzzer(python_lines commands)
 add_fuzzer(package commands)
 add_fuzzer(mask analyzers)
+add_fuzzer(dump fuzz_reports)
+add_fuzzer(log fuzz_reports)
 add_fuzzer(pack fuzz_reports)
 add_fuzzer(trace fuzz_reports)
 

@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <filesystem>
+#include <fstream>
 #include <mutex>
 
 #include "analyzers/compare/differences.hpp"
@@ -69,6 +71,36 @@ void check_reports(Selection selection) {
   } catch (const InputError&) {
     return;
   }
+}
+
+void check_untraced(std::string_view input, std::vector<std::string> Selection::*kind) {
+  constexpr std::string_view kBreak = "\n@@\n";
+  constexpr int kMostFiles = 4;
+  // A dump's rank is in its name.
+  static const std::filesystem::path folder =
+      std::filesystem::temp_directory_path() / fmt::format("gputrace-fuzz-{}", getpid());
+  std::filesystem::create_directory(folder);
+  Selection selection;
+  for (int rank = 0; rank < kMostFiles && !input.empty(); ++rank) {
+    const std::string_view part = slice(input, 0, input.find(kBreak));
+    input = slice(input, part.size() + kBreak.size());
+    std::ofstream((selection.*kind).emplace_back(folder / fmt::format("part_{}", rank))) << part;
+  }
+  try {
+    const Report report({}, std::move(selection));
+    check_text(render_text(report, false));
+    const std::string json = render_json(report);
+    check_text(json);
+    require(Json::accept(json), "the JSON report is valid");
+    require(std::ranges::count(report.findings, Confidence::kProven, &Finding::confidence) == 0,
+            "a log proves nothing");
+    require(report.has_problems() || report.is_inconclusive() || report.ending == Ending::kSucceeded,
+            "only success is clean");
+    if (json.size() % 16 == 0) require(!contains(render_html(report), {"\0", 1}), "the page is text");
+  } catch (const InputError& error) {
+    require(*error.what() != '\0', "an error says why");
+  }
+  std::filesystem::remove_all(folder);
 }
 
 std::string as_file(std::string_view bytes) {

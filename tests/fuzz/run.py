@@ -19,6 +19,8 @@ LONGEST_INPUT = {
     "device_code": 8192,
     "python_lines": 512,
     "mask": 256,
+    "dump": 16384,
+    "log": 8192,
     "pack": 32768,
     "package": 32768,
     "trace": 131072,

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <filesystem>
 
 #include "analyzers/sources/trace_view.hpp"
 #include "tools/commands/commands.hpp"
 #include "tools/html/html.hpp"
+#include "tools/report/inputs.hpp"
 #include "tools/report/json.hpp"
 #include "tools/report/terminal.hpp"
 
@@ -57,9 +59,13 @@ int show_report(const Report& report) {
 
 int report_command(const ReportOptions& options) {
   refuse_to_overwrite_trace(options.output);
+  for (const std::string& path : options.choice.paths) {
+    if (std::error_code error; std::filesystem::equivalent(path, options.output, error))
+      throw InputError(fmt::format("{} is one of the inputs; choose another name for the output", path));
+  }
   try {
     if (options.list) return write_output(options.output, list_runs(options)), kClean;
-    return show_report(Report(options));
+    return show_report(Report(options, select_with_logs(options.choice)));
   } catch (const InputError& error) {
     if (options.format == "json") write_output(options.output, render_json_error(error.what()));
     throw;

@@ -128,7 +128,7 @@ Json page_data(const Report& report) {
           {"run", report.selection.run},
           {"program", run.program},
           {"size", run.size},
-          {"started", iso_time(report.selection.started_ns)},
+          {"started", report.job->has_traces() ? iso_time(report.selection.started_ns) : ""},
           {"totals", totals(report)},
           {"verdict", report.count(Severity::kError) != 0 ? "error"
                       : report.has_problems()             ? "warning"

@@ -87,6 +87,7 @@ Json moments_json(const Report& report, const Roles& roles, const std::vector<Gr
   Places places(report);
   Json shown = Json::array(), problems = Json::array();
   for (const Process* process : chosen_processes(*report.job, roles, candidates)) {
+    if (!process->provenance.is_traced) continue;
     std::optional<Trace> trace;
     try {
       trace = source_of(report.selection, *process).read();

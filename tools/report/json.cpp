@@ -30,17 +30,20 @@ Json world_json(const Process& process) { return process.rank ? Json(process.wor
 Json process_json(const Process& process) {
   constexpr const char* kStates[] = {"running", "exited", "killed", "unknown"};
   Json devices = Json::array();
-  for (const Device& device : process.devices) devices.push_back(to_json(device));
+  for (const Device& device : process.devices) {
+    if (device.ordinal != kNoDevice || !device.pci_bus_id.empty()) devices.push_back(to_json(device));
+  }
   return {{"id", process.id()},
-          {"host", process.host},
-          {"pid", process.pid},
+          {"host", or_null(process.named_host())},
+          {"pid", process.pid != 0 ? Json(process.pid) : Json()},
+          {"traced", process.provenance.is_traced},
           {"role", process.is_launcher ? "launcher" : "worker"},
           {"rank", or_null(process.rank)},
           {"world", world_json(process)},
           {"state", kStates[static_cast<int>(process.state)]},
           {"exit_code", or_null(process.exit_code)},
           {"signal", or_null(process.signal)},
-          {"last_seen", iso_time(process.last_seen_ns)},
+          {"last_seen", process.provenance.is_traced ? Json(iso_time(process.last_seen_ns)) : Json()},
           {"step", or_null(process.steps.at(kAtTheEnd))},
           {"launches", process.launch_count},
           {"collectives", process.collective_count},
@@ -102,6 +105,11 @@ Json finding_json(const Finding& finding, Locator* locator, bool full_stacks) {
       cells.push_back(fmt::format("{}: {}", finding.table[0][column], finding.table[row][column]));
     evidence.push_back(join(cells, "; "));
   }
+  Json sources = Json::array();
+  for (const Citation* citation : finding.citations)
+    sources.push_back({{"file", citation->file},
+                       {"line", citation->line != 0 ? Json(citation->line) : Json()},
+                       {"text", citation->text}});
   return {{"rule", finding.rule},
           {"severity", severity_name(finding.severity)},
           {"confidence", finding.confidence == Confidence::kProven ? "proven" : "probable"},
@@ -109,6 +117,7 @@ Json finding_json(const Finding& finding, Locator* locator, bool full_stacks) {
           {"action", action_name(action_of(finding))},
           {"summary", finding.summary},
           {"evidence", evidence},
+          {"sources", sources},
           {"fix", finding.fix},
           {"data", to_json(finding.data)},
           {"fingerprint", finding.fingerprint},
@@ -181,12 +190,14 @@ Json document_json(const Verdict& verdict, const Json& subject, Locator* locator
 std::string render_json(const Report& report) {
   Json processes = Json::array();
   for (const auto& process : report.job->processes) processes.push_back(process_json(*process));
-  const int ranks = report.job->rank_count();
+  const bool has_traces = report.job->has_traces();
+  int ranks = report.job->rank_count();
+  if (!has_traces && ranks > 0 && report.job->processes.front()->provenance.is_world_size_a_guess) ranks = 0;
   Json versions = Json::object();
   for (const Version& version : versions_of(*report.job)) versions[std::string(version.key)] = or_null(version.numbers);
-  const Json run{{"id", report.selection.run},
+  const Json run{{"id", has_traces ? Json(report.selection.run) : Json()},
                  {"attempt", report.selection.attempt},
-                 {"started", iso_time(report.selection.started_ns)},
+                 {"started", has_traces ? Json(iso_time(report.selection.started_ns)) : Json()},
                  {"world_size", ranks > 0 ? Json(ranks) : Json()},
                  {"ending", ending_name(report.ending)},
                  {"step", or_null(report.job->step())},

@@ -4,6 +4,7 @@
 
 #include "analyzers/blame/assembly.hpp"
 #include "analyzers/sources/trace.hpp"
+#include "tools/report/inputs.hpp"
 #include "tools/report/other_runs.hpp"
 #include "tools/watch/sightings.hpp"
 
@@ -48,14 +49,15 @@ Report::Report(const ReportOptions& given, Selection chosen)
   // First, so that the two attempts are never in memory together.
   if (options.explains_restart) restart = explain_restart(*this);
 
-  const ImportBudget budget = ImportBudget::for_one_of(selection.sources.size());
+  const ImportBudget budget = ImportBudget::for_one_of(std::max<size_t>(selection.sources.size(), 1));
   std::vector<std::unique_ptr<Process>> processes(selection.sources.size());
   const std::vector<std::string> problems = read_each(selection.sources, [&](size_t index, Trace trace) {
     add_sighting(trace, selection.sources[index].path);
     processes[index] = import_trace(std::move(trace), budget);
   });
   std::erase(processes, nullptr);
-  if (processes.empty()) throw InputError(problems.front());
+  if (processes.empty() && !problems.empty()) throw InputError(problems.front());
+  const std::vector<Gap> gaps_of_logs = read_logs_and_dumps(selection, processes);
   job = std::make_unique<Job>(assemble_job(std::move(processes)));
 
   Diagnosis diagnosis = diagnose(*job, locator);
@@ -73,6 +75,8 @@ Report::Report(const ReportOptions& given, Selection chosen)
         {"other-runs", {}, fmt::format("a newer run did no GPU work; --run {} shows it", selection.newer_probe)});
   }
   if (!selection.other_runs.empty()) gaps.push_back({"other-runs", {}, other_runs_text(selection)});
+  std::ranges::copy(gaps_of_logs, std::back_inserter(gaps));
+  if (const std::optional<Gap> untraced = gap_of_untraced(*job, ending)) gaps.push_back(*untraced);
 }
 
 std::string_view ending_name(Ending ending) {

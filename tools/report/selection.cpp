@@ -111,25 +111,34 @@ Selection select(const Choice& choice) {
 
 Selection with_attempt(const Selection& selection, int attempt) {
   Selection other = selection;
+  other.logs.clear();
+  other.dumps.clear();
   choose_attempt(other, attempt);
   return other;
 }
 
 std::vector<std::string> read_each(const std::vector<Source>& sources, const std::function<void(size_t, Trace)>& use) {
+  std::vector<std::string> paths;
+  std::ranges::transform(sources, std::back_inserter(paths), &Source::path);
+  return read_in_parallel("reading trace", paths, [&](size_t index) { use(index, sources[index].read()); });
+}
+
+std::vector<std::string> read_in_parallel(std::string_view activity, const std::vector<std::string>& paths,
+                                          const std::function<void(size_t)>& read) {
   std::map<size_t, std::string> problems;
   std::exception_ptr failure;
   std::mutex mutex;
   std::atomic<size_t> next = 0;
-  ProgressLine progress("reading trace", sources.size());
+  ProgressLine progress(activity, paths.size());
   const auto work = [&] {
-    for (size_t index = 0; (index = next++) < sources.size();) {
+    for (size_t index = 0; (index = next++) < paths.size();) {
       std::string problem;
       try {
-        use(index, sources[index].read());
+        read(index);
       } catch (const InputError& error) {
         problem = error.what();
       } catch (const std::bad_alloc&) {
-        problem = fmt::format("there is not enough memory to read {}", sources[index].path);
+        problem = fmt::format("there is not enough memory to read {}", paths[index]);
       } catch (...) {
         // It would end the program if it left a helper thread.
         const std::lock_guard lock(mutex);
@@ -143,7 +152,7 @@ std::vector<std::string> read_each(const std::vector<Source>& sources, const std
   {
     std::vector<std::jthread> helpers;
     try {
-      for (size_t i = 1; i < std::min<size_t>({std::thread::hardware_concurrency(), sources.size(), 8}); ++i)
+      for (size_t i = 1; i < std::min<size_t>({std::thread::hardware_concurrency(), paths.size(), 8}); ++i)
         helpers.emplace_back(work);
     } catch (const std::system_error&) {
       // A limit on processes or memory leaves the work to fewer threads.

@@ -20,8 +20,11 @@ struct Selection {
   std::vector<Source> all_sources;  // Of the whole run.
   std::vector<std::string> unreadable;
   std::vector<std::string>
-      other_runs;           // Ids of runs that are left out, although the user named their files or folders.
-  std::string newer_probe;  // The id of a run that was passed over, because it did no GPU work.
+      other_runs;  // Ids of runs that are left out, although the user named their files or folders.
+  std::vector<std::string> logs;
+  std::vector<std::string> dumps;
+  std::string searched_folder;  // If they are only what lay in the one folder that was given.
+  std::string newer_probe;      // The id of a run that was passed over, because it did no GPU work.
 };
 
 Catalogue catalogue_of(const Choice& choice);
@@ -31,6 +34,9 @@ Selection select(const Choice& choice);
 // Another attempt of the same run. Throws InputError unless it is one of `selection.attempts`.
 Selection with_attempt(const Selection& selection, int attempt);
 
+// Calls read(index) for each path, from several threads. Returns the messages of the InputErrors that it threw.
+std::vector<std::string> read_in_parallel(std::string_view activity, const std::vector<std::string>& paths,
+                                          const std::function<void(size_t)>& read);
 // Calls use(index, trace) from several threads. Returns why each of the others could not be read.
 std::vector<std::string> read_each(const std::vector<Source>& sources, const std::function<void(size_t, Trace)>& use);
 

@@ -127,7 +127,7 @@ void ProgressLine::show(size_t done) {
   if (now < due_) return;
   due_ = now + std::chrono::milliseconds(100);
   shown_ = true;
-  fputs(fmt::format("\r{} {} of {}", activity_, done, total_).c_str(), stderr);
+  fputs(fmt::format("\r{} {}{}", activity_, done, done <= total_ ? fmt::format(" of {}", total_) : "").c_str(), stderr);
 }
 
 }  // namespace gputrace

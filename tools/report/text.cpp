@@ -10,12 +10,30 @@
 
 namespace gputrace {
 
+namespace {
+
+constexpr std::string_view kEndings[] = {"still running", "succeeded",   "failed",
+                                         "hung",          "interrupted", "ending unknown"};
+
+// They need not tell of every rank or host.
+RunSummary summarise_logs(const Report& report) {
+  const Job& job = *report.job;
+  const auto named = std::ranges::find_if(job.processes, [](const auto& process) { return !process->program.empty(); });
+  const bool knows_size = job.rank_count() > 1 && !job.processes.front()->provenance.is_world_size_a_guess;
+  return {named != job.processes.end() ? program_of(**named) : "unknown program",
+          fmt::format("{}{}", knows_size ? counted(job.rank_count(), "rank") + ", " : "",
+                      kEndings[static_cast<size_t>(report.ending)])};
+}
+
+}  // namespace
+
 RunSummary summarise_run(const Report& report) {
   const Job& job = *report.job;
+  if (!job.has_traces()) return summarise_logs(report);
   std::set<std::string_view> hosts;
   Processes workers;
   for (const auto& process : job.processes) {
-    hosts.insert(process->host);
+    if (process->named_host()) hosts.insert(process->host);
     if (!process->is_launcher) workers.push_back(process.get());
   }
   size_t traced = 0;
@@ -23,8 +41,6 @@ RunSummary summarise_run(const Report& report) {
   std::string size = job.rank_count() > 1 ? fmt::format("{} of {} ranks", traced, job.rank_count())
                                           : counted(workers.size(), "process", "processes");
   if (job.worlds.size() > 1) size += fmt::format(" in {} worlds", job.worlds.size());
-  constexpr std::string_view kEndings[] = {"still running", "succeeded",   "failed",
-                                           "hung",          "interrupted", "ending unknown"};
   const bool is_alive = std::ranges::count(workers, State::kRunning, &Process::state) != 0;
   return {
       program_of(workers.empty() ? *job.processes.front() : *workers.front()),
@@ -36,6 +52,12 @@ RunSummary summarise_run(const Report& report) {
 
 std::string heading(const Report& report) {
   const RunSummary run = summarise_run(report);
+  if (const Selection& files = report.selection; !report.job->has_traces()) {
+    std::vector<std::string> kinds;
+    if (!files.logs.empty()) kinds.push_back(counted(files.logs.size(), "log"));
+    if (!files.dumps.empty()) kinds.push_back(counted(files.dumps.size(), "dump"));
+    return printable(fmt::format("from {}: {}, {}", join(kinds, " and "), run.program, run.size));
+  }
   return printable(fmt::format("run {}: {}, started {}, {}", report.selection.run, run.program,
                                friendly_time(report.selection.started_ns), run.size));
 }
@@ -53,6 +75,7 @@ std::string totals(const Report& report) {
     const Gap& gap = *std::ranges::find(report.gaps, true, &Gap::is_decisive);
     return fmt::format("inconclusive: nothing wrong in what could be read, but see gap[{}]{}", gap.kind, aside);
   }
+  if (!report.job->has_traces()) return "no problems found in a job that succeeded, apart from the gaps above" + aside;
   uint64_t launches = 0, collectives = 0;
   for (const auto& process : report.job->processes) {
     launches += process->launch_count;

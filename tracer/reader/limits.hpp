@@ -17,4 +17,13 @@ inline constexpr uint64_t kUnpackedTrace = 256 << 20;
 // A whole pack may unpack to kUnpackedTrace plus this many times its size.
 inline constexpr uint64_t kPackRatio = 1000;
 
+inline constexpr uint64_t kDumpBytes = 256 << 20;
+inline constexpr size_t kDumpValues = 1 << 25;
+inline constexpr size_t kDumpNesting = 32;
+inline constexpr size_t kDumpGroups = 1 << 14;
+inline constexpr size_t kLogLine = 64 << 10;    // A longer one is read in pieces.
+inline constexpr size_t kLogMessage = 4 << 10;  // The rest of an exception's message is dropped.
+inline constexpr size_t kLogVoices = 1 << 16;   // Ranks, tasks and processes that are told apart.
+inline constexpr size_t kLogBytesKept = 96 << 20;
+
 }  // namespace gputrace::limits

@@ -110,7 +110,8 @@ struct KernelEvent {
   Access access = Access::kNone;
   Recovery recovery = Recovery::kUnknown;  // That an Xid 154 asks for.
   uint8_t is_from_log = 0;                 // Otherwise from NVML, which gives only the code.
-  uint8_t reserved[3]{};
+  uint8_t is_undated = 0;                  // A saved log gave no date, so its time is a guess. Never in a trace.
+  uint8_t reserved[2]{};
   char pci_bus_id[16]{};
 };
 

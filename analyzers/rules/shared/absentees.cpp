@@ -50,6 +50,7 @@ bool may_wait_for_untraced(const Analysis& analysis, const Stall& stall) {
   if (stall.gathering == nullptr) return false;
   const Gathering& gathering = *stall.gathering;
   if (!gathering.untraced.empty()) return true;
+  if (gathering.communicator != nullptr && gathering.communicator->size == 0 && !analysis.job.has_traces()) return true;
   if (gathering.communicator != nullptr)
     return gathering.kind == Gathering::Kind::kCreation && !gathering.communicator->complete();
   return !std::ranges::all_of(analysis.job.worlds, &World::complete);

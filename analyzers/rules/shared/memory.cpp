@@ -80,8 +80,15 @@ std::optional<MemoryShortage> memory_shortage(const Job& job, const Failing& fai
   const auto& [process, incident] = failing;
   MemoryShortage shortage{};
   // The same code from a start of CUDA is about addresses on the host.
-  if (!process.started) return std::nullopt;
-  if (incident.call_returned(cuda_result::kOutOfMemory)) {
+  if (!process.started && process.provenance.is_traced) return std::nullopt;
+  if (!process.provenance.is_traced) {
+    const bool says_so =
+        incident.means(Meaning::kOutOfMemory) || incident.nccl_cause == Meaning::kNcclOutOfGpuMemory ||
+        incident.printed_cuda_result() == cuda_result::kOutOfMemory ||
+        (incident.failure() != nullptr && incident.failure()->memory && incident.means(Meaning::kAboutCuda));
+    if (!says_so) return std::nullopt;
+    shortage.ordinal = incident.failure()->full_gpu;
+  } else if (incident.call_returned(cuda_result::kOutOfMemory)) {
     const Call& call = *incident.call;
     shortage.ordinal = call.has_ordinals() ? call.as<Call::Ordinals>().ordinal : call.device;
     if (call.kind == CallKind::kAllocate) {
@@ -123,16 +130,20 @@ std::optional<MemoryShortage> memory_shortage(const Job& job, const Failing& fai
   if (shortage.is_refusal && !shortage.others_matter()) return std::nullopt;
   // It has given those pieces back by the time of its message.
   const MemoryAccount& account = shortage.account;
+  if (!process.provenance.is_traced) {
+    shortage.total = account.capacity.value_or(0);
+    shortage.own = account.allocated.value_or(0) + account.unallocated.value_or(0);
+  }
   if (account.in_use) shortage.own = *account.in_use;
-  if (!shortage.others && account.in_use && account.free && account.capacity)
-    shortage.others = *account.capacity - std::min(*account.capacity, *account.in_use + *account.free);
+  if (!shortage.others && (account.in_use || !process.provenance.is_traced) && account.free && account.capacity)
+    shortage.others = *account.capacity - std::min(*account.capacity, shortage.own + *account.free);
   return shortage;
 }
 
 std::vector<int> idle_ordinals(const Job& job, const Process& process) {
   std::vector<int> idle;
   for (const Device& device : process.devices) {
-    if (!job.used_gpus.contains(device.uuid)) idle.push_back(device.ordinal);
+    if (process.provenance.is_traced && !job.used_gpus.contains(device.uuid)) idle.push_back(device.ordinal);
   }
   return idle;
 }

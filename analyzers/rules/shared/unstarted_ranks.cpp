@@ -46,7 +46,8 @@ std::optional<Finding> unstarted_ranks(const Analysis& analysis) {
   const bool has_met = std::ranges::any_of(job.communicators, [](const Communicator& communicator) {
     return communicator.members.front()->created_ns != 0 && !communicator.complete();
   });
-  if (has_met || (!job.worlds.empty() && std::ranges::all_of(job.worlds, &World::complete))) return std::nullopt;
+  if (has_met || !job.has_traces() || (!job.worlds.empty() && std::ranges::all_of(job.worlds, &World::complete)))
+    return std::nullopt;
   std::optional<Finding> finding;
   for (const auto& process : job.processes) {
     const Incident* timeout = process->incident_of(Incident::Kind::kTimeout);

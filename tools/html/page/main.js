@@ -10,7 +10,7 @@ function pageHeader(data) {
   const verdict = { clean: "no problems found", inconclusive: "inconclusive" }[data.verdict] ?? data.totals;
   return element("header",
     element("h1", data.program, element(`span.verdict.${data.verdict}`, verdict)),
-    element("p.muted", [data.size, started, `run ${data.run}`].join("  ·  ")));
+    element("p.muted", [data.size, ...(data.run ? [started, `run ${data.run}`] : ["from logs and dumps"])].join("  ·  ")));
 }
 
 function showPage(data) {

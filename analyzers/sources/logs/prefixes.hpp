@@ -1,0 +1,42 @@
+// What launchers, schedulers and collectors put in front of a line, and what that says of who wrote it.
+#pragma once
+
+#include <compare>
+#include <string>
+
+namespace gputrace {
+
+// All that one file holds from one host or task. Text is a string_view while a line is read.
+template <class Text>
+struct OriginOf {
+  Text label;     // A host, pod or file, as pdsh, kubectl or grep name it.
+  int task = -1;  // Of srun or mpirun.
+
+  auto operator<=>(const OriginOf&) const = default;
+};
+
+// As much as a line says.
+template <class Text>
+struct SpeakerOf {
+  int rank = -1;
+  int local_rank = -1;
+  int pid = 0;
+  Text host;
+
+  auto operator<=>(const SpeakerOf&) const = default;
+};
+
+struct Prefixed {
+  OriginOf<std::string_view> origin;
+  SpeakerOf<std::string_view> speaker;
+  int device = -1;
+  bool is_from_hook = false;  // PyTorch's hook for uncaught exceptions printed it.
+  std::string_view text;      // The rest, with its indentation.
+};
+
+Prefixed split_prefixes(std::string_view line);
+
+// Where a second rank's words begin in the same line; its size if there are none.
+size_t end_of_first_rank(std::string_view line);
+
+}  // namespace gputrace

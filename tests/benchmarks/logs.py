@@ -1,0 +1,106 @@
+"""How fast logs and Flight Recorder dumps are read."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import time
+from pathlib import Path
+
+from harness import CACHE, GPUTRACE, MIB, heading, judge, measure, median_run, require, scratch, show
+
+TRAINING = (
+    "[rank{rank}]:2026-01-02 03:04:05,{n:03} INFO epoch 3 | step {n}/90000 | loss 2.{n:04} | lr 3.0e-04 | 1874 tok/s\n"
+    "node{rank}:4100:4155 [0] NCCL INFO Channel 0{rank}/0 : {rank}[0] -> 1[1] via P2P/CUMEM\n"
+    " 41%|████      | {n}/90000 [1:02:03<1:29:17,  9.91it/s]\r"
+)
+COLLECTIVES = (
+    "node1:410{rank}:410{rank} [{rank}] NCCL INFO AllReduce: opCount {n:x} sendbuff 0x7f88e4000000 recvbuff "
+    "0x7f88e4000000 count 25503912 datatype 6 op 0 root 0 comm 0x7f88e005a260 [nranks=8] stream 0x55f20d2f5db0\n"
+)
+ENDING = (
+    '\n[rank5]: Traceback (most recent call last):\n[rank5]:   File "train.py", line 9, in <module>\n'
+    "[rank5]: RuntimeError: CUDA error: an illegal memory access was encountered\n"
+)
+
+
+def write_log(path: Path, line: str, size: int) -> None:
+    block = "".join(line.format(rank=n % 8, n=n // 8) for n in range(8000)).encode()
+    with open(path, "wb") as file:
+        for _ in range(size // len(block) + 1):
+            file.write(block)
+        file.write(ENDING.encode())
+
+
+def long_logs(rounds: int) -> None:
+    heading("A log whose last lines are the failure")
+    for name, line, gigabytes in (
+        ("training", TRAINING, 1),
+        ("training", TRAINING, 10),
+        ("NCCL's COLL", COLLECTIVES, 1),
+    ):
+        with scratch() as folder:
+            log = folder / "job.log"
+            write_log(log, line, gigabytes * 10**9)
+            command = [GPUTRACE, "report", "--format", "json", log]
+            run = median_run([measure(command, status=1) for _ in range(rounds if gigabytes == 1 else 1)])
+            require(json.loads(run.output)["findings"][0]["culprit_ranks"] == [5], "the failure was not found")
+            speed = log.stat().st_size / run.wall_s / 1e6
+            figure = f"{speed:.0f} MB/s, {run.peak_bytes / MIB:.0f} MiB, {run.wall_s / measure(['wc', '-l', log]).wall_s:.0f} times wc -l"
+            judge(
+                f"{gigabytes} GB of {name} lines", figure, "200 MB/s, 200 MB", speed >= 200 and run.peak_bytes < 200e6
+            )
+
+
+def write_dumps(folder: Path, ranks: int, entries: int, culprit: int) -> None:
+    frames = [{"name": f"function{n}", "filename": f"/job/module{n}.py", "line": 10 + n} for n in range(12)]
+    now_ns = time.time_ns() - 700 * 10**9
+    for rank in range(ranks):
+        listed = []
+        for n in range(entries):
+            is_last = n == entries - 1
+            size = [[4096 + n % 7 + (is_last and rank == culprit)]]
+            listed.append(
+                {
+                    "record_id": n,
+                    "pg_id": 0,
+                    "process_group": ("0", "default_pg"),
+                    "collective_seq_id": n + 1,
+                    "p2p_seq_id": 0,
+                    "op_id": n + 1,
+                    "profiling_name": "nccl:all_reduce",
+                    "time_created_ns": now_ns + n * 10**6,
+                    "input_sizes": size,
+                    "input_dtypes": ["Float"],
+                    "output_sizes": [list(size[0])],
+                    "output_dtypes": ["Float"],
+                    "state": "scheduled" if is_last else "completed",
+                    "time_discovered_started_ns": None,
+                    "time_discovered_completed_ns": None,
+                    "retired": not is_last,
+                    "timeout_ms": 600000,
+                    "is_p2p": False,
+                    "frames": list(frames),
+                }
+            )
+        dump = {
+            "version": "2.10",
+            "pg_config": {"0": {"name": "0", "desc": "default_pg", "ranks": str(list(range(ranks)))}},
+            "pg_status": {"0": {"last_enqueued_collective": entries, "last_completed_collective": entries - 1}},
+            "entries": listed,
+        }
+        (folder / f"dump_{rank}").write_bytes(pickle.dumps(dump, 2))
+
+
+def against_torchfrtrace(rounds: int) -> None:
+    heading("256 dumps of 2,000 entries, in whose last one rank differs")
+    with scratch() as folder:
+        write_dumps(folder, 256, 2000, culprit=77)
+        ours = median_run([measure([GPUTRACE, "report", "--format", "json", folder], status=1) for _ in range(rounds)])
+        require(json.loads(ours.output)["findings"][0]["culprit_ranks"] == [77], "the rank was not found")
+        program = "from torch.distributed.flight_recorder.fr_trace import main; main()"
+        theirs = measure([CACHE / "torch13/bin/python", "-c", program, folder, "--prefix", "dump_"])
+        require("77" in theirs.output + theirs.errors, "torchfrtrace did not find the rank")
+    show("gputrace report", f"{ours.wall_s:.2f} s, {ours.peak_bytes / MIB:.0f} MiB")
+    show("torchfrtrace", f"{theirs.wall_s:.1f} s, {theirs.peak_bytes / MIB:.0f} MiB")
+    judge("ratio", f"{theirs.wall_s / ours.wall_s:.0f}", "50", theirs.wall_s >= 50 * ours.wall_s)

@@ -1,0 +1,9 @@
+// Input: up to four logs.
+#include "tests/fuzz/reports.hpp"
+#include "tests/fuzz/require.hpp"
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace gputrace;
+  if (size != 0) fuzz::check_untraced(fuzz::text_of(data, size), &Selection::logs);
+  return 0;
+}
