@@ -109,9 +109,11 @@ Amounts time_by_line(const Process& process, Locator& locator) {
   return amounts;
 }
 
-TimeUses todays_step(const Process& process) {
-  const std::optional<Slowdown> slowdown = slowdown_of(process.time);
-  return slowdown ? slowdown->after : typical_step(process.time);
+TimeUses todays_step(const Process& process, Locator& locator) {
+  TimeUses step;
+  const std::vector<StepView> views = typical_views({&process}, locator);
+  for (const Portion& portion : views.front().portions) step[portion.use] += static_cast<float>(portion.ns);
+  return step;
 }
 
 Amounts memory_by_line(const Process& process, Locator& locator) {
@@ -145,7 +147,7 @@ void compare_time(const Side& good, const Side& bad, const std::vector<Twins>& t
   // The others only wait for the rank whose own work grew most.
   for (const Twins& pair : twins) {
     if (std::min(pair.good.time.measured_steps, pair.bad.time.measured_steps) < kFewestSteps) continue;
-    const TimeUses was = todays_step(pair.good), is = todays_step(pair.bad);
+    const TimeUses was = todays_step(pair.good, good.locator), is = todays_step(pair.bad, bad.locator);
     const double growth = is.host() + is[TimeUse::kOwnWait] - was.host() - was[TimeUse::kOwnWait];
     if (growth > most_growth) std::tie(chosen, most_growth) = std::pair(&pair, growth);
   }
@@ -154,7 +156,8 @@ void compare_time(const Side& good, const Side& bad, const std::vector<Twins>& t
       comparison.not_compared.emplace_back("step time: one of the runs has too few timed steps");
     return;
   }
-  const double was = todays_step(chosen->good).total(), is = todays_step(chosen->bad).total();
+  const double was = todays_step(chosen->good, good.locator).total(),
+               is = todays_step(chosen->bad, bad.locator).total();
   if (std::max(was, is) < std::min(was, is) * 1.1) return;
   // Two runs of one job differ by what else their hosts were doing, and by more if their steps are short or uneven.
   const auto spread_of = [](const Process& process) {

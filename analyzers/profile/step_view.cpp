@@ -18,9 +18,35 @@ StepView view_of(const Process& process, std::vector<Portion> portions, const Ti
   for (size_t index = 0; index < kTimeUses; ++index) {
     const auto use = static_cast<TimeUse>(index);
     const double rest = may_stretch && weights[use] > 0 ? 0 : uses[use] - weights[use];
-    if (rest > 0) portions.push_back({.activity = activity_of(use), .use = use, .ns = rest});
+    // A pause before a copy is only taken for a loader's where one is known.
+    const bool is_hosts = use == TimeUse::kBeforeUpload && weights[use] > 0 &&
+                          std::ranges::count(portions, Activity::kData, &Portion::activity) == 0;
+    if (rest > 0)
+      portions.push_back({.activity = is_hosts ? Activity::kHost : activity_of(use), .use = use, .ns = rest});
   }
   return {&process, std::nullopt, std::move(portions)};
+}
+
+// A host that runs ahead of its GPU, and waits only at every tenth step, pays there for all ten. Returns the mean of
+// the steps if that is so.
+std::optional<TimeUses> mean_if_waits_recur(const TimeProfile& time, uint64_t from_step, const TimeUses& typical) {
+  constexpr size_t kFewestBursts = 3;
+  const std::vector<StepSpan> spans = recent_steps(time, from_step);
+  std::vector<size_t> bursts;
+  for (size_t index = 0; index < spans.size(); ++index) {
+    if (gpu_waits(spans[index].each) > typical.total()) bursts.push_back(index);
+  }
+  if (bursts.size() < kFewestBursts || gpu_waits(typical) > typical.total() / 10) return std::nullopt;
+  for (size_t i = 2; i < bursts.size(); ++i) {
+    if (bursts[i] - bursts[i - 1] != bursts[1] - bursts[0]) return std::nullopt;
+  }
+  TimeUses mean = typical;
+  for (const TimeUse use : {TimeUse::kOwnWait, TimeUse::kSharedWait}) {
+    mean[use] = 0;
+    for (size_t index = bursts.front() + 1; index <= bursts.back(); ++index)
+      mean[use] += spans[index].each[use] / static_cast<float>(bursts.back() - bursts.front());
+  }
+  return mean;
 }
 
 void set_apart_waits_for_ranks(const TimeUses& uses, double least_wait_ns, StepView& view) {
@@ -62,12 +88,21 @@ std::vector<StepView> typical_views(const Processes& team, Locator& locator) {
   const std::optional<Slowdown> slowdown = slowdown_of(team.front()->time);
   const uint64_t from_step = slowdown ? slowdown->step : 0;
   std::vector<TimeUses> steps;
-  for (const Process* process : team) steps.push_back(typical_step(process->time, from_step));
+  std::vector<TimeUses> means;
+  for (const Process* process : team) {
+    steps.push_back(typical_step(process->time, from_step));
+    if (const auto mean = mean_if_waits_recur(process->time, from_step, steps.back())) means.push_back(*mean);
+  }
+  // If only some ranks wait now and then, it is for another's checkpoint.
+  const bool waits_recur = means.size() == team.size();
+  if (waits_recur) steps = means;
   const double least_wait_ns = quantile_of(steps, 0, gpu_waits);
   std::vector<StepView> views;
   for (size_t index = 0; index < team.size(); ++index) {
     std::vector<Portion> portions = time_spent(*team[index], locator, from_step).portions;
-    for (Portion& portion : portions) portion.ns = portion.steady_ns;
+    for (Portion& portion : portions) {
+      if (!waits_recur || !is_wait(portion.use)) portion.ns = portion.steady_ns;
+    }
     views.push_back(view_of(*team[index], std::move(portions), steps[index], true));
     set_apart_waits_for_ranks(steps[index], least_wait_ns, views.back());
   }

@@ -26,7 +26,7 @@ std::optional<Finding> check_gpu(const Analysis& analysis, const Process& proces
       .confidence = Confidence::kProbable,
       .summary = fmt::format("memory on {} {}, and will probably run out at about step {}",
                              gpu_name(process, memory.ordinal), describe(*growth), with_commas(last_step)),
-      .evidence = {fmt::format("the process had reached {} of {}; at this pace, the rest lasts for {}",
+      .evidence = {fmt::format("the process had reached {} of {}; at this pace, the GPU is full in {}",
                                byte_size(growth->reached), byte_size(device->total_bytes),
                                duration(static_cast<int64_t>(std::min(steps_left * process.time.mean.total(), 1e18))))},
       .data = {{"ordinal", memory.ordinal},
@@ -60,9 +60,9 @@ extern const Rule kMemoryGrowth{
     .name = "memory-growth",
     .meaning =
         "A process's GPU memory has grown steadily for 16 steps or more, up to its latest one. It is a warning if the "
-        "GPU "
-        "will be full within 50 times as many steps, and `gputrace run` and `watch` then print it at once. Memory that "
-        "levels off is not reported.",
+        "GPU will be full within 50 times as many steps, or 4 times for a loop that does not train and has finished. "
+        "`gputrace run` and `watch` print the warning at once, so they may print one for memory that later levels "
+        "off; a report made after that has none.",
     .example = "`total += loss` keeps each step's graph, and with it 256 MiB of activations.",
     .fix = "Let go of what each step keeps. `gputrace memory` shows the growth by line.",
     .data = "ordinal, bytes_per_step, held_bytes, total_bytes, steps_left",

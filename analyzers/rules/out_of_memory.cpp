@@ -96,13 +96,19 @@ class Inquiry {
 
   bool exceeds_gpu() {
     finding_.fix = "this one request is larger than the whole GPU; check the size or shape that it was computed from";
-    return shortage_.requested > shortage_.total && shortage_.total != 0;
+    if (shortage_.requested <= shortage_.total || shortage_.total == 0) return false;
+    finding_.summary =
+        fmt::format("{} ran out of memory: one request was for {}, and it has {}",
+                    gpu_name(process_, shortage_.ordinal), byte_size(shortage_.requested), byte_size(shortage_.total));
+    return true;
   }
 
   bool is_leak() {
     const std::optional<Growth> growth = memory_ != nullptr ? growth_of(process_, *memory_) : std::nullopt;
     // Without the growth, the request would have fitted easily.
     if (!growth || growth->bytes < std::max(shortage_.own / 4, 2 * shortage_.requested)) return false;
+    // A cache also grows when its pieces never fit, while the tensors in it do not.
+    if (shortage_.account.unallocated.value_or(0) > growth->bytes / 2) return false;
     finding_.summary = fmt::format("{} ran out of memory: what this process holds {}, up to {} of its {}",
                                    gpu_name(process_, shortage_.ordinal), describe(*growth), byte_size(shortage_.own),
                                    byte_size(shortage_.total));

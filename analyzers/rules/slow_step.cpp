@@ -11,6 +11,8 @@ Findings check(const Analysis& analysis) {
   for (const Loss& loss : losses) {
     // Processes that exchange nothing are each a team, and one finding does for all that are alike.
     if (loss.who != Loss::Who::kAll || !causes.insert(loss.cause).second) continue;
+    // Beside a failure, a note on speed is noise.
+    if (!loss.is_serious() && loss.shown->own_failure() != nullptr) continue;
     Finding finding = finding_for(analysis, loss);
     const bool is_one_of_several = loss.team.size() == 1 && analysis.job.rank_count() > 1;
     finding.summary = fmt::format(

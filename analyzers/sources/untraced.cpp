@@ -178,8 +178,10 @@ class Importer {
     const bool has_succeeded = std::ranges::any_of(logs_.streams, &Stream::has_succeeded) && !people_.has_failure;
     if (has_succeeded && processes_.empty()) processes_.push_back(untraced_process(-1));
     for (const auto& process : processes_) {
-      if (has_succeeded && !process->ended() && !process->provenance.is_only_its_gpu)
-        std::tie(process->state, process->exit_code) = std::pair(State::kExited, 0);
+      if (!has_succeeded || process->ended() || process->provenance.is_only_its_gpu) continue;
+      std::tie(process->state, process->exit_code) = std::pair(State::kExited, 0);
+      // The launcher vouches for the ranks that printed nothing too.
+      if (std::ssize(by_rank_) < world_size_) process->declared = {};
     }
     if (!logs_.stop || has_succeeded) return;
     Process& launcher = *processes_.emplace_back(untraced_process(-1));

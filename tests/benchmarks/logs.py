@@ -46,7 +46,8 @@ def long_logs(rounds: int) -> None:
             run = median_run([measure(command, status=1) for _ in range(rounds if gigabytes == 1 else 1)])
             require(json.loads(run.output)["findings"][0]["culprit_ranks"] == [5], "the failure was not found")
             speed = log.stat().st_size / run.wall_s / 1e6
-            figure = f"{speed:.0f} MB/s, {run.peak_bytes / MIB:.0f} MiB, {run.wall_s / measure(['wc', '-l', log]).wall_s:.0f} times wc -l"
+            ratio = run.wall_s / measure(["wc", "-l", log]).wall_s
+            figure = f"{speed:.0f} MB/s, {run.peak_bytes / MIB:.0f} MiB, {ratio:.0f} times as long as wc -l"
             judge(
                 f"{gigabytes} GB of {name} lines", figure, "200 MB/s, 200 MB", speed >= 200 and run.peak_bytes < 200e6
             )

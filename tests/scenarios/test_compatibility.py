@@ -48,7 +48,7 @@ RULES = {
     "driver-too-old": "driver_cuda_version runtime_version result",
     "duplicate-gpu": "gpu_uuid ranks",
     "fork-after-init": "parent_pid initialised_at",
-    "gpu-fault": "host gpu_uuid result xids",
+    "gpu-fault": "host gpu_uuid pci_bus_id result xids",
     "group-mismatch": "sides ranks members location",
     "idle-gpu": "host ordinals",
     "invalid-ordinal": "ordinal device_count mask probably_meant",
@@ -81,12 +81,13 @@ RULES = {
 REPORT_FIELDS = {
     "": "schema tool_version verdict run processes findings stacks gaps",
     "run": "id attempt started world_size ending step versions previous_attempt",
-    "processes": "id host pid role rank world state exit_code signal last_seen launches collectives devices snapshot",
+    "processes": "id host pid traced role rank world state exit_code signal last_seen launches collectives "
+    "devices snapshot",
     "processes.devices": "ordinal nvidia_smi_index uuid pci_bus_id name compute_capability",
     "processes.snapshot": "traced longest_pause_us environment libraries gpus",
     "processes.snapshot.gpus": "nvidia_smi_index uuid bytes",
     "findings": "rule severity confidence category action summary evidence fix data fingerprint suppressed "
-    "culprit_ranks victim_ranks step culprits location stack",
+    "culprit_ranks victim_ranks step culprits location stack sources",
     "findings.culprits": "process gpu_uuid rank world",
     "findings.data": RULES["out-of-memory"],
     "findings.location": "file line function language source",

@@ -141,6 +141,21 @@ def test_fragmentation_also_from_a_redacted_pack(host):
 
 
 @pytest.mark.large
+def test_a_cache_that_grows_with_each_step_while_its_tensors_do_not_is_no_leak(host):
+    text = """
+optimizer = torch.optim.SGD([torch.zeros(1, device='cuda', requires_grad=True)])
+kept = []
+for step in range(200):
+    take(400 + 8 * step)
+    pins = [take(395 + 8 * step)]
+    kept.append(take(4))
+    del pins
+    optimizer.step()
+"""
+    out_of_memory(in_pytorch(host, text), "fragmentation", "expandable_segments")
+
+
+@pytest.mark.large
 def test_expandable_segments_ask_in_pieces(host):
     report = in_pytorch(host, "held = take(20 << 10)\ntake(14 << 10)", PYTORCH_ALLOC_CONF="expandable_segments:True")
     data = out_of_memory(report, "too-large", "20 GiB allocated")["data"]

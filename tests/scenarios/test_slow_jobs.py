@@ -273,3 +273,14 @@ def test_the_jobs_own_collector_callbacks_still_run(host):
         assert phases == ["start", "stop"] and len(gc.callbacks) == 2
     """
     under_run(host, text, status=0)
+
+
+def test_a_host_that_waits_only_at_every_eighth_step_pays_for_all_eight(host):
+    text = """
+        for step in range(42):
+            from_loader(time.sleep, 0.004), trainer.forward(), trainer.update()
+            if step % 8 == 7: trainer.wait()  # fault
+    """
+    trained(host, text, BUSY_GPU).assert_silent()
+    typical = figures(host, "steps")["typical"]
+    assert typical["gpu_ms"] > 50 > typical["data_ms"] and typical["lines"][0]["location"]["line"] == fault_line(host)

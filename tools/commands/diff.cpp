@@ -67,7 +67,7 @@ std::string run_text(std::string_view label, const Report& report) {
 
 std::string as_text(const Report& good, const Report& bad, const Comparison& comparison, bool differs) {
   const bool colour = wants_colour(STDOUT_FILENO);
-  const auto shown = [](const std::string& value) { return value.empty() ? "none" : printable(value); };
+  const auto shown = [](const std::string& value) { return value.empty() ? "(none)" : printable(value); };
   std::string text = run_text("good:", good) + run_text("bad: ", bad) + '\n', minor;
   for (const Difference& one : comparison.differences) {
     if (!one.matters) {

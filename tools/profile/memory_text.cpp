@@ -28,7 +28,7 @@ std::string libraries_text(const Json& libraries) {
   for (const Json& library : libraries) {
     rows.push_back({byte_size(library["peak_bytes"]),
                     library["name"].get<std::string>() +
-                        (library["caches"] ? ", whose cache grew at these lines; others may use it now" : "")});
+                        (library["caches"] ? ", whose cache grew at these lines; other lines may use it now" : "")});
     for (size_t index = 0; index < std::min(library["lines"].size(), kMostLines); ++index) {
       const Json& line = library["lines"][index];
       if (line["place"].is_null()) continue;

@@ -45,8 +45,9 @@ RunSummary summarise_run(const Report& report) {
   return {
       program_of(workers.empty() ? *job.processes.front() : *workers.front()),
       fmt::format("{} on {}, {}{}{}", size, counted(hosts.size(), "host"), kEndings[static_cast<size_t>(report.ending)],
-                  report.ending == Ending::kSucceeded && job.step() ? " after " + with_commas(*job.step()) + " steps"
-                                                                    : at_step(job.step()),
+                  report.ending == Ending::kSucceeded && job.step()
+                      ? " after " + with_commas(*job.step()) + (job.step() == 1 ? " step" : " steps")
+                      : at_step(job.step()),
                   is_alive && report.ending == Ending::kHung ? " and still running" : "")};
 }
 

@@ -14,7 +14,7 @@ Site explain_growth(const Analysis& analysis, const Process& process, const Memo
   const bool caches = allocator.kind == Allocator::Kind::kCache || allocator.kind == Allocator::Kind::kArena;
   finding.fix =
       caches
-          ? "find what each step keeps, such as a loss that is summed or put in a list with its graph (keep "
+          ? "find what each step keeps: a list or cache that only grows, a loss that is summed with its graph (keep "
             "loss.item() or .detach() instead), or outputs outside torch.no_grad(); a smaller batch only delays the end"
           : "free what each step allocates, or allocate it once before the loop";
   if (allocator.kind == Allocator::Kind::kNccl)

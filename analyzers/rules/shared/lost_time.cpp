@@ -64,7 +64,7 @@ void add_evidence(const Loss& loss, Finding& finding) {
                                    fine_duration(loss.slowdown->before.total()),
                                    fine_duration(loss.slowdown->after.total())));
   }
-  evidence.push_back(fmt::format("over {}, that is {} of the {} that one takes on average",
+  evidence.push_back(fmt::format("over {}, that is {} of the {} that a step takes on average",
                                  counted(std::llround(loss.steps), "step"), fine_duration(loss.ns),
                                  fine_duration(loss.step_ns)));
   if (loss.cause == kAfterWait && loss.line)

@@ -24,7 +24,7 @@ function memoryChart(gpu, user) {
 function memoryUser(gpu, user) {
   const rows = user.libraries.flatMap((library) => [
     [element("b", library.name), element("b", byteSize(library.peak_bytes)), "",
-      library.caches && element("span.muted", "its cache grew at these lines; others may use it now")],
+      library.caches && element("span.muted", "its cache grew at these lines; other lines may use it now")],
     ...library.lines.filter((line) => line.place).slice(0, MOST_MEMORY_LINES).map((line) =>
       ["", byteSize(line.peak_bytes), line.grown_bytes > 0 && byteSize(line.grown_bytes), [line.place, " ", sourceOf(line)]])]);
   const step = user.peak_step === null ? "" : ` at step ${grouped(user.peak_step)}`;
