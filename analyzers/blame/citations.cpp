@@ -29,6 +29,11 @@ void add_citations(Finding& finding) {
     cited.push_back(process);
     std::vector<const Citation*> own;
     for (const Citation& citation : process->provenance.citations) own.push_back(&citation);
+    std::erase_if(own, [&](const Citation* one) {
+      return std::ranges::any_of(finding.citations, [&](const Citation* known) {
+        return known->file == one->file && known->line == one->line;
+      });
+    });
     std::ranges::stable_sort(own, {}, &Citation::topic);
     own.resize(std::min(own.size(), most));
     std::ranges::copy(own, std::back_inserter(finding.citations));

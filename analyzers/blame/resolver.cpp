@@ -168,7 +168,11 @@ class Resolver {
       describe_waits(fallout, finding);
     const bool says_who_waits = depth == Depth::kDeath || depth == Depth::kTransport || depth == Depth::kAbsence;
     if (says_who_waits || !waiting.empty()) finding.data.emplace_back("waiting_ranks", ranks_of(waiting));
-    std::erase_if(ended, [](const Process* process) { return !process->ended() || process->own_failure() != nullptr; });
+    std::erase_if(ended, [](const Process* process) {
+      // A log need not say how a process ended.
+      const bool is_unknown = !process->provenance.is_traced && !process->signal_from_parent && !process->gave_up_ns;
+      return !process->ended() || process->own_failure() != nullptr || is_unknown;
+    });
     if (ended.empty() || depth == Depth::kDisagreement || depth == Depth::kCycle || depth == Depth::kStall) return;
     finding.evidence.push_back(fmt::format("{}, ended by the launcher or a timeout, {}", names_of(ended),
                                            ended.size() == 1 ? "is a victim" : "are victims"));

@@ -32,7 +32,9 @@ std::string gpu_name(const Process& process, int ordinal) {
   const Device* device = process.device(ordinal);
   if (!process.provenance.is_traced && ordinal == kNoDevice) {
     if (device != nullptr && device->ordinal != kNoDevice) return fmt::format("cuda:{}", device->ordinal);
-    return device != nullptr && !device->pci_bus_id.empty() ? "the GPU at " + device->pci_bus_id : "its GPU";
+    return device != nullptr && !device->pci_bus_id.empty() ? "the GPU at " + device->pci_bus_id
+           : process.rank                                   ? "its GPU"
+                                                            : "the job's GPU";
   }
   if (device == nullptr || device->smi_index < 0 || device->smi_index == ordinal)
     return fmt::format("cuda:{}", ordinal);

@@ -167,7 +167,9 @@ Meanings meanings_of(std::string_view type, std::string_view message) {
 
 bool is_known_nccl_complaint(std::string_view message) {
   const Meanings meanings = meanings_of("", message);
-  bool is_known = meanings.has(Meaning::kTooManyFiles) || result_in(message);
+  const bool is_cudas = contains(message, "Cuda failure") && !contains(message, "shutting down");
+  bool is_known =
+      meanings.has(Meaning::kTooManyFiles) || result_in(message) || is_cudas || contains(message, "neither AF_INET");
   for (auto one = static_cast<int>(Meaning::kSegmentNotMade); one <= static_cast<int>(Meaning::kNcclOutOfGpuMemory);
        ++one)
     is_known |= meanings.has(static_cast<Meaning>(one));

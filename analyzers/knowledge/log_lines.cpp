@@ -20,7 +20,15 @@ std::span<const LogWording> log_wordings() {
       {kWorkerEnded, "ProcessExitedException: process {#rank} terminated with signal {signal}"},
       {kWorkerEnded, "ProcessExitedException: process {#rank} terminated with exit code {#code}"},
       {kErrorLine, "Error: "},
+      {kCudaError, "CUDA_ERROR_"},
+      {kCudaError, "CUDA error"},
+      {kCudaError, "CUDA Error"},
+      {kCudaError, "Cuda error"},
+      {kCudaError, "Cuda Error"},
+      {kCudaError, "CUDA failure"},
+      {kCudaError, "Cuda failure"},
       {kCrash, "Fatal Python error: {signal}"},
+      {kCrash, "] Signal: {signal} ({#})"},
 
       {kUncaughtThrow, "what():  {message}"},
       {kKernelAssertion, "] Assertion `{condition}` failed"},
@@ -58,7 +66,9 @@ std::span<const LogWording> log_wordings() {
       {kSummaryHost, "host      : {host}"},
       {kSummaryRank, "rank      : {#rank} (local_rank: {#local})"},
       {kSummaryExit, "exitcode  : {#code} (pid: {#pid})"},
-      // Lightning and Open MPI.
+      // DeepSpeed, which quotes its last worker's command whichever failed; Lightning; Open MPI.
+      {kWorkerEnded, "] exits with return code = {#code}"},
+      {kWorkerEnded, "[rank: {#rank}] Child process with PID {#pid} terminated with code {#code}"},
       {kWorkerEnded, "Child process with PID {#pid} terminated with code {#code}"},
       {kWorkerEnded, "noticed that process rank {#rank} with PID {#} on node {host} exited on signal {#signal}"},
 

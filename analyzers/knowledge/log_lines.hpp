@@ -15,6 +15,7 @@ enum class LogLine : uint8_t {
   kIgnoredException,
   kThreadException,
   kErrorLine,
+  kCudaError,
   kCrash,
   // C++ and CUDA.
   kUncaughtThrow,

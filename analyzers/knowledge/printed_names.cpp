@@ -86,6 +86,11 @@ std::optional<PrintedResult> result_in(std::string_view message) {
   return std::nullopt;
 }
 
+bool ends_all_gpu_work(std::string_view message) {
+  const std::optional<PrintedResult> printed = result_in(message);
+  return printed && printed->api != Api::kNccl && is_sticky(printed->result);
+}
+
 std::optional<Operation> operation_named(std::string_view name) {
   std::string plain;
   for (const char letter : slice(name, 0, 64)) {

@@ -11,6 +11,9 @@ namespace gputrace {
 // The result of CUDA or NCCL that an error message gives in words.
 std::optional<PrintedResult> result_in(std::string_view message);
 
+// Whether that is an error after which a process can use its GPU no more.
+bool ends_all_gpu_work(std::string_view message);
+
 // The operation that PyTorch or NCCL names so, such as "_all_gather_base", "ALLREDUCE" or "AllReduce", with no size.
 std::optional<Operation> operation_named(std::string_view name);
 // The ncclDataType_t of PyTorch's "Float", "BFloat16" and so on.

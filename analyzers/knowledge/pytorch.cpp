@@ -95,6 +95,7 @@ std::span<const Sign> pytorch_signs() {
       {kInterrupted, kType, "signalexception"},
       {kInterrupted, kType, "sigtermexception"},
       {kPassedOn, kType, "childfailederror"},
+      {kPassedOn, kType, "enginedeaderror"},
       {kPassedOn, kType, "processraisedexception"},
       {kPassedOn, kType, "processexitedexception"},
 

@@ -222,7 +222,7 @@ void add_remedy(const Trouble& trouble, const std::string& uuid, Finding& findin
   const Device& device = *trouble.device;
   const std::string gpu = uuid.empty() ? name_of(*trouble.process, device) : uuid;
   std::string selector = device.smi_index >= 0 ? std::to_string(device.smi_index) : device.pci_bus_id;
-  if (!uuid.empty() || selector.empty()) selector = uuid.empty() ? "GPU" : uuid;
+  if (!uuid.empty() || selector.empty()) selector = uuid.empty() ? "INDEX" : uuid;
   if (trouble.kind == XidKind::kNeedsReboot) {
     finding.action = Action::kDrainNode;
     finding.fix =

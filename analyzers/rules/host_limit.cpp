@@ -125,10 +125,10 @@ std::optional<Finding> shared_memory(const Failing& failing, const HostSample& s
   const bool had_bus_error = incident.means(kBusError) || (process.signal == SIGBUS && !process.members.empty()) ||
                              (incident.means(kChildDied) && std::ranges::count(process.host_evidence.samples, SIGBUS,
                                                                                &HostSample::child_signal) != 0);
-  const bool is_scarce =
-      process.provenance.is_traced ? space.free >= 0 && space.free <= int64_t{2} << 30 : had_bus_error;
+  const bool is_scarce = !process.provenance.is_traced || (space.free >= 0 && space.free <= int64_t{2} << 30);
   const bool is_likely =
-      is_scarce && (had_bus_error || (is_nccls && incident.nccl_returned(nccl_result::kSystemError)));
+      is_scarce && (had_bus_error ||
+                    (is_nccls && (incident.nccl_returned(nccl_result::kSystemError) || !process.provenance.is_traced)));
   if (!says_so && !is_likely) return std::nullopt;
   const bool is_taken = space.total > int64_t{2} << 30;
   Finding finding =

@@ -122,10 +122,12 @@ Findings check(const Analysis& analysis) {
     finding.explains.incidents.push_back(incident);
   }
   if (finding.severity == Severity::kError) finding.explains.standstills = affected;
+  const bool is_on_one_host = first.process.named_host() &&
+                              std::ranges::count(affected, first.process.host, &Process::host) == std::ssize(affected);
   const bool is_plain = cause.category == Category::kConfig;
   finding.confidence = proven_if(is_own && (is_plain || (sees_all_peers(analysis.job) && affected.size() == 1)));
   finding.summary = fmt::format("NCCL on {}{} {}", names_of(affected),
-                                first.process.named_host() ? fmt::format(" ({})", first.process.host) : "", cause.what);
+                                is_on_one_host ? fmt::format(" ({})", first.process.host) : "", cause.what);
   if (!first.process.rank && first.process.pid == 0) finding.summary = fmt::format("NCCL {}", cause.what);
   add_words(first, cause, finding);
   add_peer(analysis.job, first, cause, finding);

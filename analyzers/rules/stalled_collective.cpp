@@ -70,6 +70,8 @@ std::string what_all_did(const Gathering& gathering) {
     return fmt::format("{} called {}, and {} its other side", name_of(*first.process), subject,
                        peer != nullptr ? name_of(*peer->process) : "its peer");
   }
+  if (gathering.parties.front().process->provenance.is_world_size_a_guess)
+    return fmt::format("all ranks in the log called {}", subject);
   return fmt::format("all ranks {} {}", gathering.kind == Kind::kCollective ? "called" : "are in", subject);
 }
 
@@ -207,7 +209,8 @@ Finding describe_jam(const Analysis& analysis, const Jam& jam, bool timed_out) {
         "look for Xids in `dmesg` on the job's hosts and give those logs to gputrace too, and run the job again";
     if (first.process->provenance.is_world_size_a_guess)
       finding.evidence.emplace_back(
-          "no line gives the number of ranks; if there are more, it is those that are missed");
+          fmt::format("the log does not give the number of ranks; if the job has more than {}, suspect the others",
+                      analysis.job.rank_count()));
   } else {
     kernel = blame_transport(analysis, jam, finding);
   }

@@ -53,7 +53,8 @@ Finding describe_incident(const Analysis& analysis, const Failing& failing) {
   if (failure != nullptr) facts.push_back(describe(*failure));
   if (incident.call != nullptr) facts.push_back(outcome_of(process, *incident.call));
   if ((process.ended() && (process.provenance.is_traced || process.signal || process.exit_code)) || facts.empty())
-    facts.push_back(fmt::format("the process {}", ending_of(process)));
+    facts.push_back(
+        fmt::format("the process{} {}", process.provenance.is_traced ? "" : on_host(process), ending_of(process)));
   finding.summary = facts.front();
   finding.evidence.assign(facts.begin() + 1, facts.end());
   for (const Exception* cause : incident.causes)

@@ -194,7 +194,8 @@ class Importer {
     else if (!people_.has_failure || contains(logs_.stop->text, "DUE"))
       gaps_.push_back({"stopped",
                        {},
-                       "the job was stopped from outside, and may have been working or stuck: " + cited(*logs_.stop)});
+                       "the job was stopped from outside, and may have been working or stuck: " + cited(*logs_.stop),
+                       true});
   }
 
   void add_gaps_of_files() {
@@ -210,12 +211,14 @@ class Importer {
                        {},
                        fmt::format("there is no traceback, and no line of PyTorch, NCCL, a launcher or the kernel that "
                                    "gputrace knows, in {}",
-                                   join(unknown, ", ", 4))});
+                                   join(unknown, ", ", 4)),
+                       processes_.empty()});
     }
     if (people_.doubtful != nullptr && !people_.has_failure && !has_traces_)
       gaps_.push_back({"passed-error",
                        {},
-                       "the log goes on after this error, which may have been caught: " + cited(people_.doubtful->at)});
+                       "the log goes on after this error, which may have been caught: " + cited(people_.doubtful->at),
+                       !std::ranges::any_of(logs_.streams, &Stream::has_succeeded)});
     if (std::ranges::any_of(logs_.streams, [](const Stream& stream) { return stream.attempt_line != 0; }) &&
         !has_traces_)
       gaps_.push_back({"other-attempts", {}, "the job was restarted, and only its last attempt was judged"});

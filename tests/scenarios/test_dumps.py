@@ -133,7 +133,6 @@ def test_a_dump_stands_in_for_a_rank_that_left_no_trace(host, size, rule):
     """
     host.ranks(3, "import time" + textwrap.dedent(text))
     host.report_of_hang()
-    host.kill_all()
     offset, form = FIELDS["rank"]
     for trace in host.traces():
         if struct.unpack_from(form, trace.read_bytes(), offset) == (1,):

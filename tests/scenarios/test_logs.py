@@ -300,6 +300,45 @@ def test_a_failure_with_no_cause_in_sight(host, text):
     assert report["run"]["ending"] == "failed" and "0.log:" in report["gaps"][0]["message"]
 
 
+SERVER = "(VllmWorker rank=3 pid=226) ERROR 06-26 23:10:17 [executor.py:527] "
+WORKER_DIED = "RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error."
+CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "rule", "culprits"),
+    [
+        (
+            "[ERROR] [launch.py:324] ['python', '--local_rank=1'] exits with return code = -11",
+            "unexplained-failure",
+            [],
+        ),
+        ("it/s][rank: 1] Child process with PID 28 terminated with code -9. Forcefully", "dead-rank", [1]),
+        ("[1,2]<stderr>:[node1:17086] Signal: Segmentation fault (11)", "dead-rank", [2]),
+        (prefixed(SERVER)(traceback(BAD_ADDRESS, function="serve")) + "POST /v1 500\n", "delayed-error", [3]),
+        (traceback(WORKER_DIED) + CAUSED + traceback("RuntimeError: it exited"), "host-limit", []),
+        ("F0426 17:52:54.04 3 x.cc:5] Check failed: Cuda Error: uncorrectable ECC error encountered", "gpu-fault", []),
+        ("[default2]:[rank2]: RuntimeError: found NaN in local grad norm", "dead-rank", [2]),
+        (xid(45).replace("\n", " caused by previous Xid 149"), "gpu-fault", []),
+        ("   ".join(summary({1: -9, 0: -15}).splitlines()[:2]), "dead-rank", [1]),
+    ],
+    ids=["deepspeed", "lightning", "mpi", "server", "chained", "c++", "one-line", "earlier-xid", "joined"],
+)
+def test_other_writers(host, text, rule, culprits):
+    read(host, text).first(rule, culprits=culprits)
+
+
+def test_old_watchdog_lines_that_cannot_be_of_one_group(host):
+    assert_inconclusive(read(host, watchdog(0, "2.0", sequence=96120) + watchdog(1, "2.0", sequence=64088)))
+
+
+def test_what_fails_while_the_scheduler_ends_the_job_is_no_cause(host):
+    fallout = traceback(WORKER_DIED.replace("Bus error", "Terminated"), 1) + summary({1: 1})
+    report = read(host, steps() + CANCELLED.format("PREEMPTION") + fallout)
+    assert_inconclusive(report)
+    assert "PREEMPTION" in host.tool("report", "--format", "brief", "0.log").stdout
+
+
 def test_only_the_last_attempt_counts(host):
     first = traceback(BAD_ADDRESS, 1) + summary({1: 1}).splitlines(True)[0] + steps()
     read(host, first + traceback("ValueError: no labels", 0) + summary({0: 1, 1: -15})).first("dead-rank", culprits=[0])

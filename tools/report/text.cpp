@@ -74,7 +74,10 @@ std::string totals(const Report& report) {
   if (report.has_problems()) return problem_counts(report) + aside;
   if (report.is_inconclusive()) {
     const Gap& gap = *std::ranges::find(report.gaps, true, &Gap::is_decisive);
-    return fmt::format("inconclusive: nothing wrong in what could be read, but see gap[{}]{}", gap.kind, aside);
+    return fmt::format("inconclusive: {} gap[{}]{}",
+                       report.job->has_traces() ? "nothing wrong in what could be read, but see"
+                                                : "these files show no cause of a failure; see",
+                       gap.kind, aside);
   }
   if (!report.job->has_traces()) return "no problems found in a job that succeeded, apart from the gaps above" + aside;
   uint64_t launches = 0, collectives = 0;

@@ -49,7 +49,10 @@ KernelEvent gone_at(std::string_view address) {
 bool read_kernel_line(const HeardLine& line, const Match& match) {
   switch (match.kind) {
     case LogLine::kKernelMessage: {
-      const std::optional<KernelEvent> event = parse_kernel_message(line.whole);
+      std::optional<KernelEvent> event = parse_kernel_message(line.whole);
+      // The line of the cause may have scrolled away. It has ended this process's work, so it was fatal.
+      if (const auto cause = find_wording("caused by previous Xid {#code}", line.whole); cause && event)
+        std::tie(event->code, event->gravity) = std::pair(cause->small_number("code"), KernelEvent::Gravity::kFatal);
       // Job scripts kill processes too, and say so.
       const bool is_kernels = contains(line.whole, "ut of memory") || contains(line.whole, "total-vm");
       if (!event || (event->kind == KernelEvent::Kind::kMemoryKill && !is_kernels)) return false;

@@ -123,7 +123,8 @@ bool read_launcher_line(const HeardLine& line, const Match& match) {
     case LogLine::kLauncherStopped:
     case LogLine::kCancelled:
       // Only the scheduler knows why.
-      if (!line.logs.stop || contains(match.text("why"), "DUE")) line.logs.stop = line.said();
+      if (!line.logs.stop || (contains(match.text("why"), "DUE") && !contains(line.logs.stop->text, "DUE")))
+        line.logs.stop = line.said();
       return true;
     case LogLine::kTasksEnded:
       return read_tasks(line, match);

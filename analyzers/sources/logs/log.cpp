@@ -87,9 +87,14 @@ class Reader {
                                           read_kernel_line(line, *match));
       if (!is_understood) match = next_match(parts.text, match->start + 1);
     }
+    // A paste may have lost the newlines between torchrun's lines.
+    while (is_understood && match && match->kind == LogLine::kWorkerStopped) {
+      match = next_match(parts.text, match->start + 1);
+      if (match) read_launcher_line(line, *match);
+    }
     if (!is_understood) return count_output(parts.text);
     file_.is_recognised = true;
-    if (!is_of_nccl || match->kind == LogLine::kNcclWarning) close_look_ = kCloseLook;
+    if (!is_of_nccl || (match && match->kind == LogLine::kNcclWarning)) close_look_ = kCloseLook;
   }
 
   void count_output(std::string_view text) {

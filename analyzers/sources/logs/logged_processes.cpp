@@ -107,7 +107,8 @@ class Builder {
                            .local_id = std::ssize(recording.groups)};
     take_until(name, '(');
     group.description = take_until(name, ')');
-    if (group.name.empty()) group.name = watched.member == person_.rank ? "0" : "unknown";
+    if (group.name.empty())
+      group.name = watched.member == person_.rank && people_.has_one_unnamed_group ? "0" : "unknown";
     // Sends and receives are counted apart, and their lines name no peer.
     const bool is_of_transfer = watched.operation && is_transfer(watched.operation->kind);
     if (watched.status_at && !is_of_transfer)
@@ -118,7 +119,7 @@ class Builder {
                              .group = static_cast<uint32_t>(recording.groups.size()),
                              .is_understood = watched.operation && !is_of_transfer && group.name != "unknown",
                              .timeout_ns = watched.ran_ns};
-      entry.operation.sequence = is_of_transfer ? 0 : watched.sequence;
+      entry.operation.sequence = is_of_transfer || group.name == "unknown" ? 0 : watched.sequence;
       entry.operation.called_ns = time_of(said) - watched.ran_ns;
       entry.operation.site.python = process_.stacks.add_python_stack(watched.frames);
       recording.entries.push_back(entry);
@@ -165,9 +166,10 @@ class Builder {
     process_.exit_code = end.exit_code;
     if (end.signal != 0) process_.signal = end.signal;
     // srun ends the other tasks when one has failed, and kills those that linger.
-    const bool follows_stop = logs_.stop && logs_.stop->time_ns() <= end.at.time_ns();
-    const bool is_sruns = end.is_of_task && (end.signal == SIGTERM || (end.signal == SIGKILL && follows_stop));
-    const bool is_launchers = end.was_stopped || (end.signal == SIGTERM && end.local_rank >= 0);
+    const bool is_after_stop = logs_.stop && logs_.stop->time_ns() <= end.at.time_ns();
+    const bool is_sruns = end.is_of_task && (end.signal == SIGTERM || (end.signal == SIGKILL && is_after_stop));
+    const bool is_launchers =
+        end.was_stopped || follows_stop(logs_, end.at) || (end.signal == SIGTERM && end.local_rank >= 0);
     if ((is_sruns || is_launchers) && !end.met_memory_killer) {
       process_.signal_from_parent = SIGTERM;
       process_.signalled_ns = process_.ended_ns;

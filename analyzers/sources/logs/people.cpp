@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "analyzers/knowledge/knowledge.hpp"
+#include "analyzers/knowledge/printed_names.hpp"
 #include "tracer/format/text.hpp"
 
 namespace gputrace {
@@ -36,6 +37,12 @@ std::vector<ErrorChain> chains_of(const Voice& voice) {
     if (error.how == Raised::kCause || error.how == Raised::kReported) continue;
     // A launcher's own says only that a worker has failed.
     const bool is_launchers = meanings_of(error).has(Meaning::kPassedOn) && error.rank < 0;
+    // What is raised on top of these adds nothing.
+    const auto root = std::ranges::find_if(chain, [](const PrintedError* one) {
+      return one->how == Raised::kCause &&
+             (ends_all_gpu_work(one->message) || meanings_of(*one).has(Meaning::kChildDied));
+    });
+    if (root != chain.end()) chain.erase(root + 1, chain.end());
     if (is_current(*voice.stream, error.at) && !is_launchers) chains.push_back(chain);
     chain.clear();
   }
@@ -77,6 +84,7 @@ class Identifier {
     }
     for (const Stream& stream : logs_.streams) add_voices(stream);
     for (const auto& [voice, person] : nameless_) give_away_errors(*voice, *person);
+    settle_nameless_ends();
     return std::move(people_);
   }
 
@@ -88,20 +96,25 @@ class Identifier {
 
   void survey() {
     people_.met_memory_killer = logs_.memory_kill.has_value();
+    std::set<uint64_t> unnamed;
     for (const Stream& stream : logs_.streams) {
       tasks_are_ranks_ &= !stream.has_launcher;
       for (const WorkerEnd& end : stream.ends) {
-        people_.has_failure |= is_current(stream, end.at);
+        people_.has_failure |= is_current(stream, end.at) && !end.was_stopped && !follows_stop(logs_, end.at);
         people_.met_memory_killer |= end.met_memory_killer;
       }
       for (const auto& [speaker, voice] : stream.voices) {
         tasks_are_ranks_ &= speaker.rank < 0 || stream.origin.task < 0 || speaker.rank == stream.origin.task;
         people_.has_failure |= voice.timed_out_at && is_current(stream, *voice.timed_out_at);
+        for (const WatchedGroup& group : voice.groups) {
+          if (group.name.empty() && group.timed_out_at) unnamed.insert(group.sequence);
+        }
         for (const ErrorChain& chain : chains_of(voice)) people_.has_failure |= chain.back()->is_surely_fatal;
         for (const auto& [address, communicator] : voice.communicators)
           largest_size_ = std::max(largest_size_, communicator.size);
       }
     }
+    people_.has_one_unnamed_group = unnamed.size() < 2;
   }
 
   Person& ranked(int rank) {
@@ -206,10 +219,11 @@ class Identifier {
     // Other ranks may get a line or two in before they notice.
     constexpr uint64_t kLastSteps = 8;
     const LogFile::Output after = error.at.output_after();
-    if (error.is_surely_fatal || error.at.file->is_error_file) return true;
+    if (follows_stop(logs_, error.at)) return false;
+    if (error.is_surely_fatal || error.at.file->is_error_file || ends_all_gpu_work(error.message)) return true;
     if (ended_badly && after.progress <= kLastSteps && (reached_the_top(error) || after.progress == 0)) return true;
-    const bool may_be_fatal = error.how == Raised::kUncaught ? reached_the_top(error) || after.lines == 0
-                                                             : people_.has_failure || after.lines == 0;
+    const bool may_be_fatal = error.how != Raised::kUncaughtInThread ? reached_the_top(error) || after.lines == 0
+                                                                     : people_.has_failure || after.lines == 0;
     if (may_be_fatal && !went_on_after(error.at)) return true;
     people_.doubtful = &error;
     return false;
@@ -258,6 +272,23 @@ class Identifier {
     for (size_t i = 0; i < chains.size(); ++i) claimants[i]->fatal_error = chains[i];
   }
 
+  // A status that names no rank repeats whatever error there is. A launcher's own error shows at least a failure.
+  void settle_nameless_ends() {
+    const bool has_error = std::ranges::any_of(people_.all, [](const Person& one) { return !one.fatal_error.empty(); });
+    bool has_end = false;
+    for (Person& person : people_.all) {
+      if (has_error && person.rank < 0 && person.fatal_error.empty() && person.end && failed_by_itself(*person.end))
+        person.end.reset();
+      has_end |= person.end.has_value();
+    }
+    for (const auto& [voice, person] : nameless_) {
+      const PrintedError* last = voice->errors.empty() ? nullptr : &voice->errors.back();
+      if (!has_error && !has_end && last != nullptr && is_current(*voice->stream, last->at) &&
+          meanings_of(*last).has(Meaning::kPassedOn))
+        person->end = WorkerEnd{.at = last->at, .exit_code = 1};
+    }
+  }
+
   const Logs& logs_;
   People people_;
   bool tasks_are_ranks_ = true;
@@ -272,6 +303,14 @@ class Identifier {
 }  // namespace
 
 People identify_people(const Logs& logs) { return Identifier(logs).identify(); }
+
+bool follows_stop(const Logs& logs, const Said& said) {
+  // A job that is requeued may write on in the same file.
+  constexpr int64_t kGrace = 300 * kSecond;
+  const std::optional<Said>& stop = logs.stop;
+  return stop && contains(stop->text, "DUE") && stop->file == said.file && stop->line < said.line &&
+         said.time_ns() < stop->time_ns() + kGrace;
+}
 
 bool are_one_host(std::string_view one, std::string_view other) {
   if (one.size() > other.size()) std::swap(one, other);

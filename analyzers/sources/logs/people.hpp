@@ -21,6 +21,7 @@ struct People {
   std::deque<Person> all;
   bool has_failure = false;                // A launcher, a watchdog or PyTorch's hook says so.
   bool met_memory_killer = false;          // Somebody in the job.
+  bool has_one_unnamed_group = true;       // The watchdog's lines that name none can all be of the default group.
   const PrintedError* doubtful = nullptr;  // The last traceback that may have been caught.
 };
 
@@ -30,6 +31,9 @@ People identify_people(const Logs& logs);
 inline bool is_current(const Stream& stream, const Said& said) {
   return said.line >= stream.attempt_line && !stream.has_succeeded;
 }
+
+// Whether it is only what a job says while its scheduler ends it.
+bool follows_stop(const Logs& logs, const Said& said);
 
 // "node1" and "node1.example.org" are.
 bool are_one_host(std::string_view one, std::string_view other);

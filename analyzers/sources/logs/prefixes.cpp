@@ -123,6 +123,7 @@ class Stripper {
     const std::optional<Match> actor = find_wording("pid={#pid}", inside);
     if (!actor) return false;
     line_.speaker.pid = actor->small_number("pid");
+    if (const auto rank = find_wording("rank={#rank}", inside)) line_.speaker.rank = as_rank(rank->text("rank"));
     if (const auto address = find_wording("ip={host}", inside)) line_.speaker.host = address->text("host");
     return skip(end + 1);
   }

@@ -1,6 +1,7 @@
 #include "analyzers/sources/logs/tracebacks.hpp"
 
 #include "analyzers/knowledge/knowledge.hpp"
+#include "analyzers/knowledge/printed_names.hpp"
 #include "tracer/format/text.hpp"
 #include "tracer/reader/limits.hpp"
 
@@ -145,7 +146,7 @@ bool Tracebacks::go_on_in_message(const HeardLine& line, State& state, std::stri
   if (words.empty()) return true;
   const bool is_of_stack = words.starts_with("frame #");
   const std::optional<Match> match = next_match(words);
-  const bool is_news = match && match->kind != LogLine::kErrorLine;
+  const bool is_news = match && match->kind != LogLine::kErrorLine && match->kind != LogLine::kCudaError;
   if (is_of_stack) return true;
   if (is_news || (!state.takes_next_line && !continues_a_message(words) && !line.parts.is_from_hook)) {
     state.place = Place::kOutside;
@@ -215,12 +216,19 @@ bool Tracebacks::begin(const HeardLine& line, const Match& match) {
       const std::string_view words = slice(line.parts.text, before.find_last_of(" ]") + 1), name = leading_name(words);
       const std::string_view message = slice(words, name.size() + 2, limits::kLogMessage);
       const bool starts_line = trimmed(before).size() <= name.size();
-      if (name.size() <= std::string_view("Error").size() || !starts_line || !concerns_us(name, message)) return false;
+      if (name.size() <= std::string_view("Error").size() || !starts_line ||
+          (!line.parts.is_from_hook && !concerns_us(name, message)))
+        return false;
       state = {};
       state.error.is_surely_fatal = line.parts.is_from_hook;
       close(line, state, name, message);
       break;
     }
+    case LogLine::kCudaError:
+      if (!ends_all_gpu_work(line.parts.text)) return false;
+      state = {};
+      close(line, state, "error", trimmed(line.parts.text));
+      break;
     case LogLine::kUncaughtThrow:
     case LogLine::kWatchdogError: {
       const std::optional<Match> inner = next_match(match.text("message"));

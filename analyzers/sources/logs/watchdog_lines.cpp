@@ -56,11 +56,16 @@ uint64_t count_of(OperationKind kind, std::string_view name, const Match& match)
 
 void read_timeout(const HeardLine& line, const Match& match, Voice& voice, const Tag& tag) {
   const auto sequence = static_cast<uint64_t>(std::max<int64_t>(match.number("sequence").value_or(0), 0));
+  // Old releases report each collective that is queued behind the first too.
+  std::erase_if(voice.groups, [&](const WatchedGroup& group) {
+    return group.name.empty() && tag.group.empty() && group.member == tag.member && group.sequence > sequence &&
+           line.stream.open_stack != &group;
+  });
   const auto is_known = [&](const WatchedGroup& group) {
     const bool is_same =
         group.member == tag.member && (tag.group.empty() || group.name.empty() || group.name == tag.group);
     return is_same && group.timed_out_at && group.timed_out_at->line > line.stream.failed_at_line &&
-           group.sequence <= sequence && (group.sequence == sequence || !tag.group.empty());
+           group.sequence <= sequence && (group.sequence == sequence || !tag.group.empty() || group.name.empty());
   };
   const bool is_repeated = std::ranges::any_of(voice.groups, is_known);
   WatchedGroup* group = is_repeated && tag.group.empty() ? nullptr : group_of(line, voice, tag);
