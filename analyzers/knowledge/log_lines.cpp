@@ -48,6 +48,7 @@ std::span<const LogWording> log_wordings() {
       {kGroupStatus, "ast enqueued NCCL work: {#enqueued}, last completed NCCL work: {#completed}"},
       {kGroupStatus, "ast enqueued work: {#enqueued},{}last completed work: {#completed}"},
       {kWatchdogError, "watchdog thread terminated with exception: {message}"},
+      {kWatchdogError, ") raised the following async exception: {message}"},
       {kWatchdogStuck, "watchdog got stuck for {#seconds} seconds"},
       {kFailedStack, "Stack trace of the failed collective: "},
       // 2.16.
@@ -59,6 +60,7 @@ std::span<const LogWording> log_wordings() {
       // torchrun.
       {kWorkerEnded, "failed (exitcode: {#code}) local_rank: {#local} (pid: {#pid})"},
       {kWorkerStopped, "Sending process {#pid} closing signal {signal}"},
+      {kLauncherStarted, "Setting OMP_NUM_THREADS environment variable for each process"},
       {kLauncherStopped, " death signal, shutting down workers"},
       {kRestart, "will restart worker group"},
       {kSuccess, "worker group successfully finished"},

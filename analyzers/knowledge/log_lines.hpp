@@ -31,6 +31,7 @@ enum class LogLine : uint8_t {
   kWorkerEnded,
   kWorkerStopped,
   kSpawnedError,
+  kLauncherStarted,
   kLauncherStopped,
   kRestart,
   kSuccess,

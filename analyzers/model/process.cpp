@@ -16,7 +16,7 @@ const Item& item_or_empty(const std::map<uint32_t, Item>& items, uint32_t id) {
 
 std::string Process::id() const {
   if (pid == 0 && rank) return "rank:" + std::to_string(*rank);
-  return (host == kUnnamedHost ? "" : host) + ':' + std::to_string(pid);
+  return (host == kUnnamedHost ? "unknown" : host) + ':' + std::to_string(pid);
 }
 
 const Device* Process::device(int ordinal) const {

@@ -113,6 +113,10 @@ Finding describe_cycle(const Analysis& analysis, const Cycle& cycle) {
   finding.severity = cycle.is_certain || timed_out ? Severity::kError : Severity::kWarning;
   const Gathering::Party& shown = blame(analysis.locator, cycle, finding).parties.front();
   finding.place = {shown.process, shown.site};
+  // A log's lines are not quite in the order of the calls.
+  if (!shown.process->provenance.is_traced && !shown.process->provenance.has_dump) finding.culprits.clear();
+  if (!shown.process->provenance.is_traced && !finding.culprits.empty())
+    finding.summary += fmt::format("; {} probably left the order", names_of(finding.culprit_processes()));
   finding.data.emplace_back("ranks", ranks_of(stuck));
   return finding;
 }

@@ -111,7 +111,7 @@ void add_places(const Analysis& analysis, const Process& process, Finding& findi
   }
   if (const Operation* last = process.provenance.has_dump ? last_operation(process) : nullptr) {
     finding.evidence.push_back(
-        fmt::format("the last that {} called was {}", name_of(process), describe(process, *last)));
+        fmt::format("the last call that {} did make was an earlier {}", name_of(process), describe(process, *last)));
     if (last->site.is_known()) {
       last_seen_at = analysis.where(process, last->site);
       finding.place = {&process, last->site};
@@ -290,22 +290,24 @@ Finding absence_of(const Analysis& analysis, const std::vector<Absentee>& absent
 std::optional<Finding> absence_of_silent(const Analysis& analysis, const std::vector<Waiter>& waiters,
                                          const Gathering& gathering) {
   const Gathering::Party& party = gathering.parties.front();
+  const World& world = analysis.job.worlds[party.process->world];
+  const std::vector<int>* members = party.member != nullptr ? party.member->world_ranks.get() : nullptr;
   Processes silent;
-  for (const int member :
-       party.member != nullptr && party.member->world_ranks ? gathering.untraced : std::vector<int>()) {
-    const std::vector<int>& ranks = *party.member->world_ranks;
-    const World& world = analysis.job.worlds[party.process->world];
-    const Process* process = member < std::ssize(ranks) ? world.process_of(ranks[member]) : nullptr;
+  for (int rank = 0; rank < world.size; ++rank) {
+    if (members != nullptr && std::ranges::count(*members, rank) == 0) continue;
+    const Process* process = world.process_of(rank);
     if (process == nullptr) return std::nullopt;
-    // One that waits elsewhere has a reason of its own.
-    if (process->waits.empty() && !process->gave_up_ns) silent.push_back(process);
+    // One that waits has a reason of its own.
+    if (process->waits.empty() && !process->gave_up_ns && !process->provenance.has_dump) silent.push_back(process);
   }
+  if (party.operation == nullptr || (members == nullptr && std::ssize(silent) > std::max(world.size / 4, 1)))
+    return std::nullopt;
   if (silent.empty()) return std::nullopt;
   const Processes waiting = processes_of(waiters);
   Finding finding{
       .severity = analysis.timed_out(waiters) ? Severity::kError : Severity::kWarning,
       .summary = fmt::format("{} probably never joined {}", names_of(silent), subject_of(gathering)),
-      .evidence = {fmt::format("{} waited {} in it, collective {} on {}", names_of(waiting),
+      .evidence = {fmt::format("{} waited for {}; the call is number {} on {}", names_of(waiting),
                                duration(longest_wait(waiters)), party.operation->sequence,
                                communicator_name(analysis.locator, *gathering.communicator)),
                    fmt::format("no dump and no timeout is from {}, as when a rank is stuck elsewhere or has left",

@@ -174,6 +174,33 @@ std::optional<std::string> blame_transport(const Analysis& analysis, const Jam& 
   return describe(*owner, *work);
 }
 
+// A log gives neither types nor operators, so calls from different lines may well differ in those.
+void blame_from_logs(const Analysis& analysis, const Gathering& gathering, Finding& finding) {
+  std::map<std::string, Processes> by_place;
+  for (const Party& party : gathering.parties) {
+    if (party.site.is_known()) by_place[analysis.where(*party.process, party.site)].push_back(party.process);
+  }
+  const Party& first = gathering.parties.front();
+  if (!first.process->provenance.has_dump && !finding.evidence.empty())
+    finding.evidence.back() += " as far as a log shows, which gives no types";
+  if (by_place.size() > 1) {
+    finding.summary += "; they called it from different lines, so these are probably different calls";
+    finding.category = Category::kCode;
+    finding.fix = "make every rank call the same collectives in the same order";
+    for (const auto& [place, processes] : by_place)
+      finding.evidence.push_back(fmt::format("{}: at {}", names_of(processes), place));
+    return;
+  }
+  finding.summary += "; probably a kernel, a GPU or the network is stuck";
+  finding.fix =
+      "look for Xids in `dmesg` on the job's hosts and give those logs to gputrace too, and run the job again";
+  if (first.process->provenance.is_world_size_a_guess) {
+    finding.evidence.push_back(
+        fmt::format("the log does not give the number of ranks; if the job has more than {}, suspect the others",
+                    analysis.job.rank_count()));
+  }
+}
+
 Finding describe_jam(const Analysis& analysis, const Jam& jam, bool timed_out) {
   const Gathering& gathering = *jam.gathering;
   const Party& first = gathering.parties.front();
@@ -204,13 +231,7 @@ Finding describe_jam(const Analysis& analysis, const Jam& jam, bool timed_out) {
     for (const auto& [place, processes] : by_place)
       finding.evidence.push_back(fmt::format("{}: at {}", names_of(processes), place));
   } else if (!first.process->provenance.is_traced) {
-    finding.summary += "; probably a kernel, a GPU or the network is stuck";
-    finding.fix =
-        "look for Xids in `dmesg` on the job's hosts and give those logs to gputrace too, and run the job again";
-    if (first.process->provenance.is_world_size_a_guess)
-      finding.evidence.emplace_back(
-          fmt::format("the log does not give the number of ranks; if the job has more than {}, suspect the others",
-                      analysis.job.rank_count()));
+    blame_from_logs(analysis, gathering, finding);
   } else {
     kernel = blame_transport(analysis, jam, finding);
   }

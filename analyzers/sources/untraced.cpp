@@ -201,7 +201,7 @@ class Importer {
   void add_gaps_of_files() {
     std::vector<std::string> unknown, cut_off;
     for (const LogFile& file : logs_.files) {
-      if (!file.is_recognised) unknown.push_back(file.path);
+      if (!file.is_recognised && (file.output.lines != 0 || processes_.empty())) unknown.push_back(file.path);
       if (file.is_cut_off) cut_off.push_back(file.path);
     }
     if (!cut_off.empty())

@@ -3,6 +3,8 @@
 import pytest
 import untraced
 
+RIGHT = {"logs": 37, "dumps": 17, "both": 43}
+
 
 def test_no_stored_job_gets_a_wrong_verdict(tmp_path):
     untraced.unpack(tmp_path)
@@ -11,9 +13,6 @@ def test_no_stored_job_gets_a_wrong_verdict(tmp_path):
     assert not {key for key, grade in grades.items() if grade.startswith("wrong")}
     for view, least in RIGHT.items():
         assert sum(grade == "right" for key, grade in grades.items() if key[2] == view) >= least
-
-
-RIGHT = {"logs": 0, "dumps": 0, "both": 0}
 
 
 @pytest.mark.large

@@ -154,7 +154,8 @@ def grade(job: Job, found: Any) -> str:
         return "wrong and proven" if first["confidence"] == "proven" else "wrong"
     if first["rule"] == job.rule:
         return "right" if bool(culprits) == bool(job.culprits) else "kind only"
-    if culprits and first["rule"] in ("missing-rank", "stalled-kernel", "dead-rank"):
+    names_no_cause = first["rule"] in ("missing-rank", "stalled-kernel", "dead-rank")
+    if culprits and (names_no_cause or first["data"].get("cause") == "unknown"):
         return "rank only"
     return "inconclusive" if first["rule"] == "stalled-collective" else "wrong"
 

@@ -88,7 +88,7 @@ def test_interleaved_tracebacks(host):
 @pytest.mark.parametrize("release", ["2.0", "2.4", "2.5", "2.6"])
 def test_the_watchdog_in_each_wording(host, release):
     silent = "".join(watchdog(rank, release) for rank in (0, 1, 3))
-    read(host, silent).first("missing-rank", "collective 7", culprits=[2])
+    read(host, silent).first("missing-rank", "number 7", culprits=[2])
     differs = silent + watchdog(2, release, "BROADCAST")
     read(host, differs).first("collective-mismatch", "broadcast", culprits=[2])
     assert read(host, silent + watchdog(2, release)).first("stalled-collective", culprits=[])["action"] == "restart"
@@ -104,6 +104,19 @@ def test_wrapped_lines(host, width):
 def test_groups_are_told_apart_by_their_names(host):
     pairs = [watchdog(rank, count=10 + rank // 2, group=str(1 + rank // 2), member=rank % 2) for rank in range(4)]
     read(host, "".join(pairs)).first("stalled-collective", culprits=[])
+
+
+def test_the_one_rank_without_a_timeout_where_the_groups_members_are_unknown(host):
+    pairs = [watchdog(rank, group=str(1 + rank), member=0) for rank in range(3)]
+    read(host, "".join(pairs) + summary({0: -6, 3: -15})).first("missing-rank", culprits=[3])
+
+
+def test_one_call_from_different_lines(host):
+    stack = (
+        "[rank{}]:[E102 03:14:05.9 x.cpp:7] Stack trace of the failed collective: \n#0 train from /job/train.py:{}\n"
+    )
+    text = "".join(watchdog(rank) + stack.format(rank, 40 + rank // 2) for rank in range(3))
+    assert read(host, text).first("stalled-collective", "rank 2: at /job/train.py:41")["action"] == "fix-job"
 
 
 def test_a_file_for_each_node_or_rank(host):
@@ -125,7 +138,10 @@ def test_error_json(host):
                 {"message": {"message": message, "extraInfo": {"py_callstack": traceback(message, function="wrapper")}}}
             )
         )
-    host.report("logs").first("dead-rank", "no labels", culprits=[1], line=33)
+    (host.folder / "logs/run_x/attempt_2/0").mkdir(parents=True)
+    (host.folder / "job.log").write_text(steps())
+    for folder in ("logs", "."):
+        host.report(folder).first("dead-rank", "no labels", culprits=[1], line=33)
 
 
 def test_exceptions_inside_exceptions(host):
@@ -285,9 +301,23 @@ def test_a_kernels_log_adds_to_a_trace(host, dated):
         "Exception in thread Thread-3:\n" + traceback("OSError: closed", function="_bootstrap_inner") + steps(),
         "node1:5:6 [0] ib.cc:9 NCCL WARN NET/IB : mlx5_0:1 Got async event : port error\n",
         "node1:5:6 [0] ib.cc:9 NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory\n" + steps(),
+        traceback("OSError: busy") + steps() + traceback("OSError: hung up"),
+        "Setting OMP_NUM_THREADS environment variable for each process to be 1\n" + traceback("OSError: hung up"),
         "test_cuda.py FAILED to mention it\nValueError: as an example\nKilled process 12 (tail)\n" + xid(63),
     ],
-    ids=["empty", "steps", "caught", "retried", "at-exit", "thread", "port", "warning", "look-alikes"],
+    ids=[
+        "empty",
+        "steps",
+        "caught",
+        "retried",
+        "at-exit",
+        "thread",
+        "port",
+        "warning",
+        "again",
+        "torchrun",
+        "look-alikes",
+    ],
 )
 def test_a_healthy_log_raises_nothing(host, text):
     assert_inconclusive(read(host, text))

@@ -50,6 +50,14 @@ bool holds_traces(const std::string& folder) try {
   return false;
 }
 
+bool has_content(const fs::path& folder) {
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    if (std::error_code ignored; entry->is_regular_file(ignored) && entry->file_size(ignored) != 0) return true;
+  }
+  return false;
+}
+
 // As deep as torchrun's logs lie. A project's whole tree is not to be searched, so only the nearest count.
 void add_folder(const fs::path& folder, int depth_left, Selection& selection) {
   std::vector<fs::path> entries;
@@ -66,7 +74,10 @@ void add_folder(const fs::path& folder, int depth_left, Selection& selection) {
     if (fs::is_directory(path, error)) {
       const bool follows_an_attempt =
           !subfolders.empty() && subfolders.back().filename().native().starts_with("attempt_");
-      if (follows_an_attempt && name.starts_with("attempt_")) subfolders.pop_back();
+      if (follows_an_attempt && name.starts_with("attempt_")) {
+        if (!has_content(path)) continue;
+        subfolders.pop_back();
+      }
       subfolders.push_back(path);
     }
     const bool is_named_like_log = has_ending(name, {".log", ".out", ".err", ".txt", "error.json", "dmesg", "syslog"});
@@ -78,8 +89,11 @@ void add_folder(const fs::path& folder, int depth_left, Selection& selection) {
     if (kind == Input::kDump && is_named_like_dump) selection.dumps.push_back(path);
     if (kind == Input::kLog && is_named_like_log) selection.logs.push_back(path);
   }
-  if (selection.logs.size() + selection.dumps.size() != before || depth_left == 0) return;
-  for (const fs::path& subfolder : subfolders) add_folder(subfolder, depth_left - 1, selection);
+  const bool has_found = selection.logs.size() + selection.dumps.size() != before;
+  for (const fs::path& subfolder : subfolders) {
+    if (depth_left != 0 && (!has_found || subfolder.filename() == "logs"))
+      add_folder(subfolder, depth_left - 1, selection);
+  }
 }
 
 Recording read_dump_file(const std::string& path, RankLists& lists) {
@@ -173,7 +187,9 @@ std::optional<Gap> gap_of_untraced(const Job& job, Ending ending) {
     if (!process->provenance.is_traced) untraced.push_back(process.get());
   }
   if (untraced.empty() && job.has_traces()) return std::nullopt;
-  const std::string who = job.has_traces() ? names_of(untraced) + ": " : "";
+  std::string who = job.has_traces() ? names_of(untraced) + ": " : "";
+  const bool has_dumps = std::ranges::any_of(untraced, [](const Process* one) { return one->provenance.has_dump; });
+  if (ending == Ending::kHung && !has_dumps) who += "if the job left Flight Recorder dumps, give those too; ";
   return Gap{"untraced", ranks_of(untraced),
              who +
                  "logs and dumps show less than a trace; next time, start the job on each node as "

@@ -145,6 +145,8 @@ class Joiner {
       process.met_memory_killer = true;
       if (!process.ended()) std::tie(process.state, process.signal) = std::pair(State::kKilled, SIGKILL);
     } else {
+      // Most logs give whole seconds.
+      if (event.time_ns + kSecond > process.started_ns) event.time_ns = std::max(event.time_ns, process.started_ns);
       const bool is_in_life = process.provenance.is_traced && event.time_ns >= process.started_ns &&
                               event.time_ns <= process.last_seen_ns + kMinute;
       if (!is_in_life && process.succeeded()) return false;

@@ -106,6 +106,9 @@ bool read_launcher_line(const HeardLine& line, const Match& match) {
       if (signal_named(match.text("signal")) == 0) return false;
       line.voice().crash = WorkerEnd{.at = line.said(), .signal = signal_named(match.text("signal"))};
       return true;
+    case LogLine::kLauncherStarted:
+      line.stream.has_launcher = true;
+      return true;
     case LogLine::kRestart:
       line.stream.attempt_line = line.stream.failed_at_line = line.number;
       return true;

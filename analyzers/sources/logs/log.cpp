@@ -174,7 +174,10 @@ Voice& HeardLine::voice_of(const SpeakerOf<std::string_view>& speaker) const {
 }
 
 Said HeardLine::said() const {
-  if (const std::optional<Stamp> stamp = find_stamp(whole, file.written_ns))
+  // A file may have been copied long after it was written.
+  constexpr int64_t kHalfAYear = 180 * 86'400 * kSecond;
+  const int64_t latest_ns = file.stamps.empty() ? file.written_ns : file.stamps.back().second + kHalfAYear;
+  if (const std::optional<Stamp> stamp = find_stamp(whole, latest_ns))
     keep_latest(logs, file.stamps, std::pair(number, stamp->time_ns), kMostStamps, 0);
   // What stands before the words is left out if it is long, as a progress bar is.
   const std::string_view text = whole.size() - parts.text.size() < kLongestPrefix ? whole : parts.text;

@@ -98,6 +98,7 @@ class Identifier {
     people_.met_memory_killer = logs_.memory_kill.has_value();
     std::set<uint64_t> unnamed;
     for (const Stream& stream : logs_.streams) {
+      has_launcher_ |= stream.has_launcher;
       tasks_are_ranks_ &= !stream.has_launcher;
       for (const WorkerEnd& end : stream.ends) {
         people_.has_failure |= is_current(stream, end.at) && !end.was_stopped && !follows_stop(logs_, end.at);
@@ -224,7 +225,12 @@ class Identifier {
     if (ended_badly && after.progress <= kLastSteps && (reached_the_top(error) || after.progress == 0)) return true;
     const bool may_be_fatal = error.how != Raised::kUncaughtInThread ? reached_the_top(error) || after.lines == 0
                                                                      : people_.has_failure || after.lines == 0;
-    if (may_be_fatal && !went_on_after(error.at)) return true;
+    // A program that has printed a caught error from its top level may do so again.
+    const bool has_habit = people_.doubtful != nullptr && people_.doubtful->at.file == error.at.file &&
+                           !people_.doubtful->frames.empty() && reached_the_top(*people_.doubtful);
+    // A launcher would have told of a failure.
+    const bool is_unconfirmed = !people_.has_failure && (has_habit || has_launcher_);
+    if (may_be_fatal && !went_on_after(error.at) && !is_unconfirmed) return true;
     people_.doubtful = &error;
     return false;
   }
@@ -292,6 +298,7 @@ class Identifier {
   const Logs& logs_;
   People people_;
   bool tasks_are_ranks_ = true;
+  bool has_launcher_ = false;
   int largest_size_ = 0;
   std::map<int, Person*> by_rank_;
   std::map<std::pair<std::string, int>, Person*> by_pid_;

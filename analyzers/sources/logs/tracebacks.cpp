@@ -167,6 +167,16 @@ bool Tracebacks::go_on_in_message(const HeardLine& line, State& state, std::stri
 
 bool Tracebacks::go_on(const HeardLine& line) {
   if (states_.empty()) return false;
+  // Of a message that C++ logs, only the first line has its rank.
+  const SpeakerOf<std::string_view>& speaker = line.parts.speaker;
+  if (logging_ != nullptr && logging_->stream == &line.stream && speaker.rank < 0 && logging_->speaker.rank >= 0 &&
+      speaker.local_rank == logging_->speaker.local_rank) {
+    HeardLine continued = line;
+    continued.parts.speaker.rank = logging_->speaker.rank;
+    State& its = state_of(continued);
+    if (its.place == Place::kInMessage && go_on_in_message(continued, its, line.parts.text)) return true;
+    logging_ = nullptr;
+  }
   State& state = state_of(line);
   const std::string_view text = without_prefix_like(line.parts.text, state.unknown_prefix);
   switch (state.place) {
@@ -241,6 +251,7 @@ bool Tracebacks::begin(const HeardLine& line, const Match& match) {
       // The C++ runtime repeats the watchdog's last words without its prefix.
       state.is_ignored = is_watchdogs && contains(before, "what():") && line.stream.voices.size() > 1;
       close(line, state, is_watchdogs ? "DistBackendError" : "C++ exception", match.text("message"));
+      logging_ = &line.voice();
       break;
     }
     default:

@@ -39,6 +39,7 @@ class Tracebacks {
   static void close(const HeardLine& line, State& state, std::string_view type, std::string_view message);
 
   std::map<const Voice*, State> states_;
+  const Voice* logging_ = nullptr;  // Whose message from C++ may go on.
 };
 
 }  // namespace gputrace
