@@ -303,6 +303,7 @@ def test_a_kernels_log_adds_to_a_trace(host, dated):
         "node1:5:6 [0] ib.cc:9 NCCL WARN Call to ibv_reg_mr failed with error Cannot allocate memory\n" + steps(),
         traceback("OSError: busy") + steps() + traceback("OSError: hung up"),
         "Setting OMP_NUM_THREADS environment variable for each process to be 1\n" + traceback("OSError: hung up"),
+        "sample: 'what does CUDA error: an illegal memory access was encountered mean?'\n",
         "test_cuda.py FAILED to mention it\nValueError: as an example\nKilled process 12 (tail)\n" + xid(63),
     ],
     ids=[

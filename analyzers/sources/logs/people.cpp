@@ -221,7 +221,9 @@ class Identifier {
     constexpr uint64_t kLastSteps = 8;
     const LogFile::Output after = error.at.output_after();
     if (follows_stop(logs_, error.at)) return false;
-    if (error.is_surely_fatal || error.at.file->is_error_file || ends_all_gpu_work(error.message)) return true;
+    if (error.is_surely_fatal || error.at.file->is_error_file ||
+        (!error.frames.empty() && ends_all_gpu_work(error.message)))
+      return true;
     if (ended_badly && after.progress <= kLastSteps && (reached_the_top(error) || after.progress == 0)) return true;
     const bool may_be_fatal = error.how != Raised::kUncaughtInThread ? reached_the_top(error) || after.lines == 0
                                                                      : people_.has_failure || after.lines == 0;

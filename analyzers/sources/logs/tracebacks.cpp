@@ -235,7 +235,10 @@ bool Tracebacks::begin(const HeardLine& line, const Match& match) {
       break;
     }
     case LogLine::kCudaError:
-      if (!ends_all_gpu_work(line.parts.text)) return false;
+      // A program may print it as data, in quotes.
+      if (!ends_all_gpu_work(line.parts.text) ||
+          std::ranges::count(before, '\'') % 2 + std::ranges::count(before, '"') % 2 != 0)
+        return false;
       state = {};
       close(line, state, "error", trimmed(line.parts.text));
       break;
