@@ -317,6 +317,7 @@ def test_a_kernels_log_adds_to_a_trace(host, dated):
         "warning",
         "again",
         "torchrun",
+        "quoted",
         "look-alikes",
     ],
 )

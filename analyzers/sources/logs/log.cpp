@@ -47,13 +47,14 @@ class Reader {
   void take(uint64_t number, std::string_view line) {
     if (line.starts_with("{\"") && take_json(number, line)) return;
     if (!wrapped_.empty() && take_wrapped(line)) return;
-    if (close_look_ == 0 && !next_match(line)) {
+    const std::optional<Match> first = next_match(line);
+    if (close_look_ == 0 && !first) {
       file_.output.lines += line.empty() ? 0 : 1;
       return;
     }
     for (std::string_view rest = slice(line, 0, limits::kLogLine); !rest.empty();) {
       const size_t end = end_of_first_rank(rest);
-      take_closely(number, rest.substr(0, end));
+      take_closely(number, rest.substr(0, end), end == line.size() ? first : std::nullopt);
       rest.remove_prefix(end);
     }
   }
@@ -66,10 +67,15 @@ class Reader {
     return *(stream = &logs_.streams.emplace_back(Stream{&file_, {std::string(origin.label), origin.task}}));
   }
 
-  void take_closely(uint64_t number, std::string_view text) {
+  // `match` is the first in the text, if that is known already.
+  void take_closely(uint64_t number, std::string_view text, std::optional<Match> match = std::nullopt) {
     constexpr int kMostTries = 8;
     Prefixed parts = split_prefixes(text);
-    std::optional<Match> match = next_match(parts.text);
+    const size_t prefix = text.size() - parts.text.size();
+    if (match && match->start >= prefix)
+      match->start -= prefix;
+    else
+      match = next_match(parts.text);
     // What looks like a label may be the start of anything, so it makes no stream by itself.
     const auto known = streams_.find({std::string(parts.origin.label), parts.origin.task});
     if (!match && known == streams_.end()) return count_output(parts.text);
