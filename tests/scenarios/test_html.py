@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from harness import BUILD, BUSY_HOST, GPUTRACE, PROGRAMS, PYTHON, SHIM, marked_line
+from logs import entry, history, traceback, write_dump
 from machine_jobs import fault_line, trained
 from test_attach import STUCK
 from viewers import HOSTILE, build_nvtx, chromium, new_page, record_kernel_runs
@@ -192,6 +193,19 @@ def test_steps_and_memory_of_one_rank(host, browser):
         assert "grows by 256 MiB in each step" in texts(page, "#memory .chip")
         page.locator("#memory svg").hover()
         assert re.match(r"from step \d+ at most [\d.]+ GiB", texts(page, ".tooltip")[0])
+
+
+def test_logs_and_dumps(host, browser):
+    for rank in range(4):
+        write_dump(host.folder, rank, [*history(), entry(6, size=10 + (rank == 2), done=False)])
+    with opened(browser, host, "report", ".", status=1) as page:
+        assert (texts(page, "th.marked"), texts(page, "#machines")) == (["6"], [])
+    (host.folder / "job.log").write_text(traceback("ValueError: <img src=x onerror=alert(1)>", 1))
+    with opened(browser, host, "report", "job.log", status=1) as page:
+        assert "<img src=x" in texts(page, "#findings")[0]
+    (host.folder / "job.log").write_text("")
+    with opened(browser, host, "report", "job.log", status=3) as page:
+        assert texts(page, ".verdict") == ["inconclusive"]
 
 
 def test_1024_ranks(host, browser):

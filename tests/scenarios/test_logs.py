@@ -47,6 +47,7 @@ def prefixed(prefix):
 FORMS = {
     "plain": lambda text: text,
     "crlf": lambda text: text.replace("\n", "\r\n"),
+    "hard-spaces": lambda text: text.replace("  ", "\u00a0 "),
     "utf-8-bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "gzip": lambda text: gzip.compress(text.encode()),

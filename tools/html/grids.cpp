@@ -89,7 +89,7 @@ Json grid_json(const Grid& grid, const Roles& roles, Places& places) {
   const Member& creator = *members.front();
   const Group* group = group_of(*grid.communicator);
   return {{"size", grid.communicator->size},
-          {"name", group != nullptr ? group->name : ""},
+          {"name", group != nullptr ? group->name : grid.communicator->members.front()->group},
           {"members", names_of(members)},
           {"created_at", places.of(*creator.process, creator.site)},
           {"by_device", one_process},

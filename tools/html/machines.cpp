@@ -87,6 +87,7 @@ Json machines_json(const Report& report, const Roles& roles) {
   std::vector<Host> hosts;
   std::map<std::string_view, size_t> index_of;
   for (const auto& process : report.job->processes) {
+    if (!process->provenance.is_traced) continue;
     const auto [known, is_new] = index_of.try_emplace(process->host, hosts.size());
     if (is_new) hosts.push_back({process->host});
     add_process(*process, roles, hosts[known->second]);

@@ -16,6 +16,7 @@ namespace gputrace {
 namespace {
 
 constexpr size_t kBlock = 256 << 10;
+constexpr std::string_view kHardSpace = "\u00a0";  // As in what is copied from a web page.
 
 class Splitter {
  public:
@@ -46,16 +47,18 @@ class Splitter {
   void give(std::string_view line) {
     do {
       const std::string_view part = take_until(line, '\r');
-      use_(number_, part.find('\033') == std::string_view::npos ? part : without_escapes(part));
+      use_(number_, contains(part, "\033") || contains(part, kHardSpace) ? made_plain(part) : part);
     } while (!line.empty());
   }
 
-  std::string_view without_escapes(std::string_view line) {
+  std::string_view made_plain(std::string_view line) {
     plain_.clear();
     while (!line.empty()) {
       plain_ += take_until(line, '\033');
       if (line.starts_with('[')) line = slice(slice(line, line.find_first_not_of("0123456789;?", 1)), 1);
     }
+    for (size_t at = 0; (at = plain_.find(kHardSpace, at)) != std::string::npos;)
+      plain_.replace(at, kHardSpace.size(), " ");
     return plain_;
   }
 

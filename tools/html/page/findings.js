@@ -43,7 +43,7 @@ function findingsSection({ findings, gaps, verdict, totals }) {
     findings.shown.map(findingCard),
     hidden > 0 && element("p.muted", `${counted(hidden, "more finding")} not shown; --format json has all.`),
     gaps.length > 0 &&
-      element("div.card.gaps", element("b", "What the traces cannot show"), element("ul", gaps.map(gapLine))),
+      element("div.card.gaps", element("b", "What the evidence cannot show"), element("ul", gaps.map(gapLine))),
     (verdict === "clean" || verdict === "inconclusive") &&
       element(`article.card.finding.${verdict}`, element("h3", totals[0].toUpperCase() + totals.slice(1))));
 }

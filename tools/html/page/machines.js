@@ -75,6 +75,7 @@ function processTable(hosts) {
 }
 
 function machinesSection({ hosts }) {
+  if (!hosts.length) return null;
   const blamed = hosts.filter((host) => host.processes.some((process) => process.role === "culprit"));
   const large = hosts.length > MOST_HOSTS_IN_FULL;
   const first = !large ? hosts : blamed.length ? blamed.slice(0, MOST_HOSTS_IN_FULL) : hosts.slice(0, 1);
