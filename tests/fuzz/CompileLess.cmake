@@ -6,8 +6,8 @@ endfunction()
 
 # Only what reads input is sanitized.
 get_target_property(sources commands SOURCES)
-list(FILTER sources EXCLUDE REGEX "/(report|html)/[a-z_]+\\.cpp$|/(dump|export|python_lines|binary|bytes|wheel)\\.cpp$")
-leave_out(commands ${sources})
+list(FILTER sources EXCLUDE REGEX "/(report|html|profile)/[a-z_]+\\.cpp$|/(dump|export|saved_samples|saved_sighting|side_file|python_lines|binary|bytes|wheel)\\.cpp$")
+set_source_files_properties(${sources} TARGET_DIRECTORY commands PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=all")
 get_target_property(sources unit_tests SOURCES)
 list(FILTER sources EXCLUDE REGEX "/(input_test|parsing_test|writer_test|word_scan)\\.cpp$")
 leave_out(unit_tests ${sources})
