@@ -47,7 +47,7 @@ template <class Describe>
 std::string folded_lines(const Job& job, std::string_view title, Describe describe) {
   std::map<std::string, Processes> groups;
   for (const auto& process : job.processes) {
-    if (process->provenance.shows_calls) continue;
+    if (process->provenance.shows_calls || !process->sighting) continue;
     if (const std::vector<std::string> parts = describe(*process); !parts.empty())
       groups[join(parts, ", ", 64)].push_back(process.get());
   }
