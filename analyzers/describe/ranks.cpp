@@ -128,7 +128,7 @@ std::string communicator_name(Locator& locator, const Communicator& communicator
   const Member& first = *communicator.members.front();
   if (!first.process->provenance.is_traced) {
     if (first.group.empty()) return fmt::format("a communicator of {} ranks", communicator.size);
-    const std::string name = first.group == "default" ? "the default group" : "group " + first.group;
+    std::string name = first.group == "default" ? "the default group" : "group " + first.group;
     if (first.group == "default" || !first.world_ranks) return name;
     return fmt::format("{} (ranks {})", name, ranges(*first.world_ranks));
   }

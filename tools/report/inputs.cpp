@@ -41,7 +41,9 @@ Input kind_of(const std::string& path) {
     return byte != 0 && byte < ' ' && !contains("\b\t\n\v\f\r\033", {reinterpret_cast<char*>(&byte), 1});
   };
   const bool is_wide = start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff");
-  return is_wide || std::ranges::count_if(start, is_binary) <= std::ssize(start) / 64 ? Input::kLog : Input::kTrace;
+  const bool is_tar = slice(start, 257).starts_with("ustar");
+  const bool is_text = !is_tar && std::ranges::count_if(start, is_binary) <= std::ssize(start) / 64;
+  return is_wide || is_text ? Input::kLog : Input::kTrace;
 }
 
 bool holds_traces(const std::string& folder) try {

@@ -1,8 +1,8 @@
 // What launchers, schedulers and collectors put in front of a line, and what that says of who wrote it.
 #pragma once
 
-#include <compare>
 #include <string>
+#include <tuple>
 
 namespace gputrace {
 
@@ -12,7 +12,7 @@ struct OriginOf {
   Text label;     // A host, pod or file, as pdsh, kubectl or grep name it.
   int task = -1;  // Of srun or mpirun.
 
-  auto operator<=>(const OriginOf&) const = default;
+  bool operator<(const OriginOf& other) const { return std::tie(label, task) < std::tie(other.label, other.task); }
 };
 
 // As much as a line says.
@@ -23,7 +23,9 @@ struct SpeakerOf {
   int pid = 0;
   Text host;
 
-  auto operator<=>(const SpeakerOf&) const = default;
+  bool operator<(const SpeakerOf& other) const {
+    return std::tie(rank, local_rank, pid, host) < std::tie(other.rank, other.local_rank, other.pid, other.host);
+  }
 };
 
 struct Prefixed {
