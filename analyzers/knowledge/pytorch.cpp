@@ -49,6 +49,8 @@ std::span<const Sign> pytorch_signs() {
       {kTooLittleFree, kFirstLine, "free", "gib"},
 
       {kOutOfSharedMemory, kMessage, "file </torch_", "no space left on device"},
+      // 2.10 follows this with an older errno.
+      {kOutOfSharedMemory, kMessage, "unable to allocate shared memory(shm)"},
       {kOutOfSharedMemory, kMessage, "unable to write to file </torch_"},
       {kOutOfHostMemory, kMessage, "defaultcpuallocator: can't allocate memory"},
       {kWriteFailed, kMessage, "pytorchstreamwriter failed writing"},

@@ -40,4 +40,6 @@ for name in sorted({name for name, _ in forms}):
                 by_dlsym = ctypes.cast(driver[exports[real]], c_void_p).value
                 answer = {"export": exports[real], "real": real, "given": given, "by_dlsym": by_dlsym}
                 answers.setdefault((real, given), answer | {"request": [name, version, flags]})
+# Look-ups alone leave no trace.
+driver.cuInit(0)
 print(json.dumps(list(answers.values())))
