@@ -1,12 +1,15 @@
 """NVIDIA's own runtime and user-space driver, which answer look-ups and version checks without a GPU."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
 from harness import CACHE, PROGRAMS, PYTHON, SOURCES
 
 NEWEST_HEADER = CACHE / "torch13/packages/nvidia/cu13/include/cudaTypedefs.h"
+# As root, the driver would make /dev/nvidiactl and leave it there.
+WITHOUT_MKNOD = ["setpriv", "--bounding-set", "-mknod"] if os.geteuid() == 0 else []
 both_runtimes = pytest.mark.parametrize("program", ["faults_real_shared", "faults_real_static"])
 without_gpu = pytest.mark.skipif(Path("/dev/nvidiactl").exists(), reason="this machine has a driver of its own")
 
@@ -19,7 +22,7 @@ def driver_folder(branch):
 @pytest.mark.parametrize("branch", [575, 595])
 def test_every_look_up_gets_the_wrapper_of_the_function_that_the_driver_chose(host, branch):
     command = [PYTHON, SOURCES / "python/hold_table.py", driver_folder(branch) / "libcuda.so.1", NEWEST_HEADER]
-    answers = json.loads(host.run(*command, machine=None, status=0).stdout)
+    answers = json.loads(host.run(*WITHOUT_MKNOD, *command, machine=None, status=0).stdout)
     # dlsym finds a wrapper by the export's name, which says what its arguments are.
     wrapped = [answer for answer in answers if answer["by_dlsym"] != answer["real"]]
     assert len(wrapped) > 160
@@ -32,7 +35,9 @@ def test_every_look_up_gets_the_wrapper_of_the_function_that_the_driver_chose(ho
 @pytest.mark.matrix
 @both_runtimes
 def test_a_real_runtime_over_a_driver_that_is_too_old(host, program):
-    report = host.diagnose(PROGRAMS / program, "healthy", machine=None, LD_LIBRARY_PATH=driver_folder(575))
+    report = host.diagnose(
+        *WITHOUT_MKNOD, PROGRAMS / program, "healthy", machine=None, LD_LIBRARY_PATH=driver_folder(575)
+    )
     data = report.first("driver-too-old", "up to 12.9", "580")["data"]
     assert (data["driver_cuda_version"], data["runtime_version"]) == ("12.9", "13.0")
 
@@ -41,7 +46,9 @@ def test_a_real_runtime_over_a_driver_that_is_too_old(host, program):
 @without_gpu
 @both_runtimes
 def test_a_real_driver_without_a_gpu_is_not_too_old(host, program):
-    report = host.diagnose(PROGRAMS / program, "healthy", machine=None, LD_LIBRARY_PATH=driver_folder(595))
+    report = host.diagnose(
+        *WITHOUT_MKNOD, PROGRAMS / program, "healthy", machine=None, LD_LIBRARY_PATH=driver_folder(595)
+    )
     assert report.first("cuda-unavailable")["data"]["result"] == 100
 
 

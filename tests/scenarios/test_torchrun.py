@@ -47,7 +47,12 @@ def test_healthy(host, torch_python):
 )
 def test_mismatch_while_hanging_and_after_sigkill(host, fault, phrase, text, python):
     torchrun(host, 3, RANKS, fault, python=CACHE / python / "bin/python")
-    report = host.report_when(lambda report: report.problems and report.problems[0]["culprit_ranks"])
+
+    def all_have_called(report):
+        sides = report.problems[0]["data"].get("sides", []) if report.problems else []
+        return sum(len(side["ranks"]) for side in sides) == 3
+
+    report = host.report_when(all_have_called)
     report.first("collective-mismatch", phrase, culprits=[1], line=line_of(RANKS, text))
     host.kill_all()
     finding = host.report().first("collective-mismatch", phrase, culprits=[1])
