@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import pickle
-import time
+import sys
 from pathlib import Path
 
-from harness import CACHE, GPUTRACE, MIB, heading, judge, measure, median_run, require, scratch, show
+from harness import CACHE, GPUTRACE, MIB, PROGRAMS, heading, judge, measure, median_run, require, scratch, show
 
 TRAINING = (
     "[rank{rank}]:2026-01-02 03:04:05,{n:03} INFO epoch 3 | step {n}/90000 | loss 2.{n:04} | lr 3.0e-04 | 1874 tok/s\n"
@@ -53,55 +52,14 @@ def long_logs(rounds: int) -> None:
             )
 
 
-def write_dumps(folder: Path, ranks: int, entries: int, culprit: int) -> None:
-    frames = [{"name": f"function{n}", "filename": f"/job/module{n}.py", "line": 10 + n} for n in range(12)]
-    now_ns = time.time_ns() - 700 * 10**9
-    for rank in range(ranks):
-        listed = []
-        for n in range(entries):
-            is_last = n == entries - 1
-            size = [[4096 + n % 7 + (is_last and rank == culprit)]]
-            listed.append(
-                {
-                    "record_id": n,
-                    "pg_id": 0,
-                    "process_group": ("0", "default_pg"),
-                    "collective_seq_id": n + 1,
-                    "p2p_seq_id": 0,
-                    "op_id": n + 1,
-                    "profiling_name": "nccl:all_reduce",
-                    "time_created_ns": now_ns + n * 10**6,
-                    "input_sizes": size,
-                    "input_dtypes": ["Float"],
-                    "output_sizes": [list(size[0])],
-                    "output_dtypes": ["Float"],
-                    "state": "scheduled" if is_last else "completed",
-                    "time_discovered_started_ns": None,
-                    "time_discovered_completed_ns": None,
-                    "retired": not is_last,
-                    "timeout_ms": 600000,
-                    "is_p2p": False,
-                    "frames": list(frames),
-                }
-            )
-        dump = {
-            "version": "2.10",
-            "pg_config": {"0": {"name": "0", "desc": "default_pg", "ranks": str(list(range(ranks)))}},
-            "pg_status": {"0": {"last_enqueued_collective": entries, "last_completed_collective": entries - 1}},
-            "entries": listed,
-        }
-        (folder / f"dump_{rank}").write_bytes(pickle.dumps(dump, 2))
-
-
 def against_torchfrtrace(rounds: int) -> None:
     heading("256 dumps of 2,000 entries, in whose last one rank differs")
     with scratch() as folder:
-        write_dumps(folder, 256, 2000, culprit=77)
+        measure([sys.executable, PROGRAMS / "write_flight_dumps.py", folder, 256, 2000, 77])
         ours = median_run([measure([GPUTRACE, "report", "--format", "json", folder], status=1) for _ in range(rounds)])
         require(json.loads(ours.output)["findings"][0]["culprit_ranks"] == [77], "the rank was not found")
-        program = "from torch.distributed.flight_recorder.fr_trace import main; main()"
-        theirs = measure([CACHE / "torch13/bin/python", "-c", program, folder, "--prefix", "dump_"])
-        require("77" in theirs.output + theirs.errors, "torchfrtrace did not find the rank")
+        theirs = measure([CACHE / "torch13/bin/torchfrtrace", "--prefix", "rank_", folder])
+        require("Culprit rank 77" in theirs.output + theirs.errors, "torchfrtrace did not find the rank")
     show("gputrace report", f"{ours.wall_s:.2f} s, {ours.peak_bytes / MIB:.0f} MiB")
     show("torchfrtrace", f"{theirs.wall_s:.1f} s, {theirs.peak_bytes / MIB:.0f} MiB")
     judge("ratio", f"{theirs.wall_s / ours.wall_s:.0f}", "50", theirs.wall_s >= 50 * ours.wall_s)
