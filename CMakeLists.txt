@@ -22,6 +22,7 @@ include(tools/cmake/Compiler.cmake)
 include(tools/cmake/VendorHeaders.cmake)
 include(tools/cmake/Libraries.cmake)
 include(tools/cmake/Layers.cmake)
+include(tools/cmake/Units.cmake)
 
 add_subdirectory(tracer)
 add_subdirectory(shim)

@@ -3,6 +3,7 @@ add_library(analyzers STATIC ${sources})
 target_link_libraries(analyzers PUBLIC trace_reader PRIVATE libraries::nlohmann_json libraries::zlib)
 target_include_directories(analyzers PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 
+compile_by_folder(analyzers)
 check_layers(analyzers analyzers)
 
 # Writes {number, "name"} for each result code that a header's enumeration defines.

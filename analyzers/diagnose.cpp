@@ -9,17 +9,19 @@ namespace gputrace {
 
 // clang-format off
 #define RULES(X) \
-  X(kCaptureViolation) X(kGroupMismatch) X(kLaunchLimit) X(kUnsynchronizedGradients) X(kHostLimit) \
-  X(kMemoryGrowth) X(kStraggler) X(kSlowStep) \
-  X(kCollectiveMismatch) X(kCpuOnlyBuild) X(kDeadRank) X(kDeadlock) X(kDelayedError) X(kDeviceAssert) \
-  X(kDriverTooOld) X(kDuplicateGpu) X(kForkAfterInit) X(kGpuFault) X(kIdleGpu) X(kInvalidOrdinal) X(kJitFallback) \
-  X(kLibraryConflict) X(kMaskMalformed) X(kMaskSetTooLate) X(kMissingRank) X(kNetworkError) X(kNoKernelImage) \
-  X(kOrdinalRemap) X(kOutOfMemory) X(kP2pMismatch) X(kPtxTooNew) X(kReplicaShapeMismatch) X(kStalledCollective) \
-  X(kStalledJob) X(kStalledKernel) X(kStrayContext) X(kUnexplainedFailure) X(kWrongDeviceOperand) \
-  X(kWrongDeviceStream) X(kCudaUnavailable)
+  X(capture_violation) X(group_mismatch) X(launch_limit) X(unsynchronized_gradients) X(host_limit) X(memory_growth) \
+  X(straggler) X(slow_step) X(collective_mismatch) X(cpu_only_build) X(dead_rank) X(deadlock) X(delayed_error) \
+  X(device_assert) X(driver_too_old) X(duplicate_gpu) X(fork_after_init) X(gpu_fault) X(idle_gpu) X(invalid_ordinal) \
+  X(jit_fallback) X(library_conflict) X(mask_malformed) X(mask_set_too_late) X(missing_rank) X(network_error) \
+  X(no_kernel_image) X(ordinal_remap) X(out_of_memory) X(p2p_mismatch) X(ptx_too_new) X(replica_shape_mismatch) \
+  X(stalled_collective) X(stalled_job) X(stalled_kernel) X(stray_context) X(unexplained_failure) \
+  X(wrong_device_operand) X(wrong_device_stream) X(cuda_unavailable)
 // clang-format on
 
-#define DECLARE(name) extern const Rule name;
+#define DECLARE(name)      \
+  namespace rules::name {  \
+  extern const Rule kRule; \
+  }
 RULES(DECLARE)
 
 namespace {
@@ -50,13 +52,13 @@ void add_gaps_of_history(const Job& job, std::vector<Gap>& gaps) {
 }  // namespace
 
 std::span<const Rule* const> all_rules() {
-#define ADDRESS(name) &name,
-  static const std::vector<const Rule*> rules = [] {
+#define ADDRESS(name) &rules::name::kRule,
+  static const std::vector<const Rule*> sorted = [] {
     std::vector<const Rule*> listed{RULES(ADDRESS)};
     std::ranges::stable_sort(listed, {}, &Rule::depth);
     return listed;
   }();
-  return rules;
+  return sorted;
 }
 
 const Rule* rule_named(std::string_view name) {

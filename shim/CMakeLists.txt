@@ -20,6 +20,10 @@ endforeach()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(gputrace_shim SHARED ${sources})
+compile_by_folder(gputrace_shim)
+# Each of these expands the table of calls with macros of its own.
+file(GLOB table_users api/*_wrappers.cpp)
+set_source_files_properties(${table_users} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 check_layers(gputrace_shim shim)
 target_include_directories(gputrace_shim PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
 # Vectorised copies of arguments that were just stored one by one stall the hot path.

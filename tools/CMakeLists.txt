@@ -6,19 +6,20 @@ target_link_libraries(commands PUBLIC analyzers PRIVATE trace_writer libraries::
                       cuda13_headers libraries::elfutils libraries::unwind libraries::zlib libraries::zstd libraries::lz4)
 target_compile_definitions(commands PUBLIC GPUTRACE_VERSION="${PROJECT_VERSION}")
 include(html/Page.cmake)
-# These only assemble or read a little JSON, and that library's templates are slow to optimise.
-file(GLOB json_sources profile/*.cpp commands/diff.cpp commands/profile.cpp)
-set_source_files_properties(${json_sources} PROPERTIES COMPILE_OPTIONS -O1)
+# Their time goes to the analyzers, and the JSON library is slow to optimise further.
+target_compile_options(commands PRIVATE -O1)
+compile_by_folder(commands)
 
 # `gputrace kernel install` writes this file out, so that a tarball needs no Python package.
 file(READ notebook/gputrace.py magic)
 file(CONFIGURE OUTPUT embedded/notebook_magic.inc CONTENT "R\"python(@magic@)python\"\n" @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS notebook/gputrace.py)
-set_source_files_properties(commands/kernel.cpp PROPERTIES INCLUDE_DIRECTORIES "${CMAKE_CURRENT_BINARY_DIR}/embedded")
+target_include_directories(commands PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/embedded")
 
 add_executable(gputrace main.cpp cli/completion.cpp)
 target_link_libraries(gputrace PRIVATE commands libraries::CLI11)
-set_source_files_properties(main.cpp cli/completion.cpp PROPERTIES COMPILE_OPTIONS -O0)
+target_compile_options(gputrace PRIVATE -O0)
+set_target_properties(gputrace PROPERTIES UNITY_BUILD ${GPUTRACE_FOLDER_UNITS})
 set_target_properties(gputrace PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/bin")
 add_custom_command(TARGET gputrace POST_BUILD
                    COMMAND "${CMAKE_COMMAND}" -E create_symlink gputrace "${CMAKE_BINARY_DIR}/bin/gputrace-report")

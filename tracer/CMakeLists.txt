@@ -21,3 +21,7 @@ target_link_libraries(trace_writer PUBLIC inspect PRIVATE in_job_options)
 file(GLOB sources CONFIGURE_DEPENDS reader/*.cpp values/*.cpp copy/copied_trace.cpp copy/spooled_traces.cpp)
 add_library(trace_reader STATIC ${sources})
 target_link_libraries(trace_reader PUBLIC inspect libraries::fmt PRIVATE libraries::elfutils libraries::zlib libraries::zstd)
+
+foreach(target inspect trace_writer trace_reader)
+  compile_by_folder(${target})
+endforeach()

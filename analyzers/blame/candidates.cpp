@@ -8,8 +8,6 @@
 namespace gputrace {
 namespace {
 
-using Kind = Gathering::Kind;
-
 uint64_t launches_of(const Process& process, std::string_view name) {
   uint64_t launches = 0;
   for (const auto& [id, kernel] : process.kernels) launches += kernel.name == name ? kernel.launches : 0;
@@ -105,8 +103,8 @@ void add_candidates(const Job& job, Gatherings::Entry& entry) {
     const Member* member = present.contains(process.get()) ? member_of_free_thread(*process) : nullptr;
     if (member != nullptr) entry.absences.push_back({process.get(), member});
   }
-  if (gathering.kind == Kind::kHost && entry.absences.empty()) add_latecomers(entry);
-  if (gathering.kind == Kind::kHost && entry.absences.empty() && job.worlds.size() > 1 &&
+  if (gathering.kind == Gathering::Kind::kHost && entry.absences.empty()) add_latecomers(entry);
+  if (gathering.kind == Gathering::Kind::kHost && entry.absences.empty() && job.worlds.size() > 1 &&
       job.worlds[first.process->world].complete())
     entry.absences = std::move(in_other_worlds);
 
@@ -114,7 +112,7 @@ void add_candidates(const Job& job, Gatherings::Entry& entry) {
     if (std::ranges::any_of(entry.absences, fits, &Absence::process))
       std::erase_if(entry.absences, [&](const Absence& absence) { return !fits(absence.process); });
   };
-  if (gathering.kind == Kind::kCreation && first.process->rank) {
+  if (gathering.kind == Gathering::Kind::kCreation && first.process->rank) {
     const bool could_be_a_subgroup = gathering.communicator->size <= job.worlds[first.process->world].size &&
                                      std::ranges::all_of(gathering.communicator->members, [&](const Member* member) {
                                        return member->process->world == first.process->world;
@@ -122,7 +120,7 @@ void add_candidates(const Job& job, Gatherings::Entry& entry) {
     if (could_be_a_subgroup && job.worlds.size() == 1)
       narrow_to([&](const Process* process) { return fits_a_gap(*gathering.communicator, *process); });
   }
-  if (gathering.kind != Kind::kPeerKernel) return;
+  if (gathering.kind != Gathering::Kind::kPeerKernel) return;
   // One that has launched the kernel as often is not what it waits for. NCCL's kernels serve groups of all kinds.
   const Kernel& kernel = first.process->kernel(first.kernel->kernel);
   const auto is_behind = [&](const Process* process) {

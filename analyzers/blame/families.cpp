@@ -6,18 +6,16 @@
 namespace gputrace {
 namespace {
 
-using Kind = ChildEvent::Kind;
-
 // A launcher signals all its workers, also one that has just died by itself and is not yet reaped.
 void apply_events(const std::vector<ChildEvent>& events, Process& child) {
   std::set<int> sent;
   for (const ChildEvent& event : events) {
-    if (event.kind == Kind::kDiedOfSignal) {
+    if (event.kind == ChildEvent::Kind::kDiedOfSignal) {
       child.state = State::kKilled;
       child.signal = event.signal;
       child.exit_code.reset();
       if (!child.ended_ns) child.ended_ns = event.time_ns;
-    } else if (event.kind == Kind::kSignalled && (!child.ended_ns || event.time_ns < *child.ended_ns)) {
+    } else if (event.kind == ChildEvent::Kind::kSignalled && (!child.ended_ns || event.time_ns < *child.ended_ns)) {
       if (sent.empty()) {
         child.signal_from_parent = event.signal;
         child.signalled_ns = event.time_ns;

@@ -9,8 +9,6 @@
 namespace gputrace {
 namespace {
 
-using Kind = Incident::Kind;
-
 // As far as the process's own evidence, and its parent's, can tell.
 Fate own_fate(const Process& process) {
   if (process.state == State::kRunning) return Fate::kRunning;
@@ -19,7 +17,7 @@ Fate own_fate(const Process& process) {
     return process.gave_up_ns && !process.provenance.is_traced ? Fate::kGaveUp : Fate::kUnknown;
   if (process.own_failure() != nullptr && !process.succeeded()) return Fate::kFailed;
   if (process.gave_up_ns) return Fate::kGaveUp;
-  if (process.incident_of(Kind::kLostPeer) != nullptr) return Fate::kLostPeer;
+  if (process.incident_of(Incident::Kind::kLostPeer) != nullptr) return Fate::kLostPeer;
   if (process.signal_from_parent) return Fate::kStoppedByLauncher;
   if (process.succeeded()) return Fate::kSucceeded;
   if (was_asked_to_stop(process)) return Fate::kStoppedFromOutside;
@@ -210,7 +208,7 @@ class Fates {
         return death != first_deaths.end() && death->second < job_time(*process, incident.time_ns) + kSecond / 2;
       });
       if (!follows_a_death) continue;
-      incident.kind = Kind::kLostPeer;
+      incident.kind = Incident::Kind::kLostPeer;
       process->fate = own_fate(*process);
     }
   }
@@ -224,7 +222,8 @@ class Fates {
       const bool is_bare = process->signal == SIGABRT || (process->exit_code && !was_missed);
       if (process->provenance.is_traced || !is_bare || process->met_memory_killer) continue;
       for (Incident& incident : process->incidents) {
-        if (incident.kind == Kind::kOwn && incident.is_only_an_ending()) incident.kind = Kind::kSecondHand;
+        if (incident.kind == Incident::Kind::kOwn && incident.is_only_an_ending())
+          incident.kind = Incident::Kind::kSecondHand;
       }
     }
   }
@@ -271,11 +270,11 @@ class Fates {
       last_ns = std::max(last_ns, failed_by(*process));
     }
     for (Process* process : workers_) {
-      const Incident* loss = process->incident_of(Kind::kLostPeer);
+      const Incident* loss = process->incident_of(Incident::Kind::kLostPeer);
       const int64_t loss_ns = loss != nullptr ? job_time(*process, loss->time_ns) : last_ns;
       if (loss_ns < first_ns && loss_ns + kLongWait < last_ns) continue;
       for (Incident& incident : process->incidents) {
-        if (incident.kind == Kind::kLostPeer) incident.kind = Kind::kSecondHand;
+        if (incident.kind == Incident::Kind::kLostPeer) incident.kind = Incident::Kind::kSecondHand;
       }
       if (process->fate == Fate::kLostPeer) process->fate = Fate::kStoppedFromOutside;
     }

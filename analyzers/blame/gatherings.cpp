@@ -8,8 +8,6 @@
 namespace gputrace {
 namespace {
 
-using Kind = Gathering::Kind;
-
 // NCCL buffers 1 to 4 MiB for each of up to 32 channels, in eight slots.
 constexpr uint64_t kAlwaysBuffered = 1 << 20;
 constexpr uint64_t kNeverBuffered = 128 << 20;
@@ -74,7 +72,7 @@ Gatherings::Gatherings(const Job& job) : job_(job) {
 
 Gatherings::Entry& Gatherings::join(const Key& key, const Communicator* communicator, const Gathering::Party& party) {
   Entry*& entry = by_key_[key];
-  if (entry == nullptr) entry = &entries.emplace_back(Entry{{std::get<Kind>(key), communicator}});
+  if (entry == nullptr) entry = &entries.emplace_back(Entry{{std::get<Gathering::Kind>(key), communicator}});
   entry->gathering.parties.push_back(party);
   return *entry;
 }
@@ -103,12 +101,12 @@ std::optional<Gatherings::Requirement> Gatherings::add_operation(const Process& 
   const Communicator& communicator = *member->communicator;
   const Gathering::Party party{&process, member, &operation, &batch, nullptr, operation.site};
   if (member->origin == Origin::kUnseen || operation.sequence == 0)
-    return {{&join({Kind::kUnseen, nullptr, process.world, 0, 0}, nullptr, party), Need::kCertain}};
+    return {{&join({Gathering::Kind::kUnseen, nullptr, process.world, 0, 0}, nullptr, party), Need::kCertain}};
   if (!is_transfer(operation.kind)) {
     if (operation.sequence <= settled_until(communicator)) return std::nullopt;
     const bool may_be_buffered =
         only_sends(*member, operation) && operation.bytes() <= kNeverBuffered && batch.enqueued;
-    return {{&join({Kind::kCollective, &communicator, 0, 0, operation.sequence}, &communicator, party),
+    return {{&join({Gathering::Kind::kCollective, &communicator, 0, 0, operation.sequence}, &communicator, party),
              may_be_buffered ? Need::kPossible : Need::kCertain}};
   }
   const bool sends = operation.kind == OperationKind::kSend;
@@ -120,7 +118,7 @@ std::optional<Gatherings::Requirement> Gatherings::add_operation(const Process& 
   send.progress = batch.enqueued ? Progress::kEnqueued : Progress::kCalled;
   const uint64_t received =
       peer != nullptr ? transfers_called(*peer, opposite_of(*member, operation)).value_or(0) : operation.sequence;
-  const Key key{Kind::kTransfer, &communicator, sends ? member->rank : operation.root,
+  const Key key{Gathering::Kind::kTransfer, &communicator, sends ? member->rank : operation.root,
                 sends ? operation.root : member->rank, operation.sequence};
   return {{&join(key, &communicator, party), sends ? need_of_send(send, received) : Need::kCertain}};
 }
@@ -128,27 +126,28 @@ std::optional<Gatherings::Requirement> Gatherings::add_operation(const Process& 
 std::vector<Gatherings::Requirement> Gatherings::add_wait(const Process& process, const Wait& wait) {
   const Member* member = process.member(wait.member);
   const Gathering::Party party{&process, member, nullptr, nullptr, nullptr, wait.site};
-  const auto with_members = [&](Kind kind, int variant, Need need) {
+  const auto with_members = [&](Gathering::Kind kind, int variant, Need need) {
     if (member == nullptr) return std::vector<Requirement>();
     if (member->origin == Origin::kUnseen)
-      return std::vector<Requirement>{{&join({Kind::kUnseen, nullptr, process.world, 0, 0}, nullptr, party), need}};
+      return std::vector<Requirement>{
+          {&join({Gathering::Kind::kUnseen, nullptr, process.world, 0, 0}, nullptr, party), need}};
     return std::vector<Requirement>{
         {&join({kind, member->communicator, variant, 0, wait.number}, member->communicator, party), need}};
   };
   switch (wait.kind) {
     case WaitKind::kCreation:
-      return with_members(Kind::kCreation, 0, Need::kCertain);
+      return with_members(Gathering::Kind::kCreation, 0, Need::kCertain);
     case WaitKind::kSplit:
-      return with_members(Kind::kCreation, 1, Need::kCertain);
+      return with_members(Gathering::Kind::kCreation, 1, Need::kCertain);
     case WaitKind::kMeeting:
-      return with_members(Kind::kMeeting, 0, Need::kCertain);
+      return with_members(Gathering::Kind::kMeeting, 0, Need::kCertain);
     case WaitKind::kTeardown:
       // NCCL asks all ranks of a node to take part, and graphs that use the communicator hold it up too.
-      return with_members(Kind::kTeardown, 0, Need::kPossible);
+      return with_members(Gathering::Kind::kTeardown, 0, Need::kPossible);
     case WaitKind::kHost:
-      return {{&join({Kind::kHost, nullptr, process.world, 0, 0}, nullptr, party), Need::kCertain}};
+      return {{&join({Gathering::Kind::kHost, nullptr, process.world, 0, 0}, nullptr, party), Need::kCertain}};
     case WaitKind::kInLibrary:
-      return {{&join({Kind::kUnseen, nullptr, process.world, 0, 0}, nullptr, party), Need::kCertain}};
+      return {{&join({Gathering::Kind::kUnseen, nullptr, process.world, 0, 0}, nullptr, party), Need::kCertain}};
     default:
       const auto requirement = add_peer_kernel(process, wait);
       return requirement ? std::vector{*requirement} : std::vector<Requirement>();
@@ -173,7 +172,7 @@ std::optional<Gatherings::Requirement> Gatherings::add_peer_kernel(const Process
     is_known = kernel.meanings.has(Meaning::kWaitsForPeers);
   }
   if (chosen == nullptr) return std::nullopt;
-  const Key key{Kind::kPeerKernel, nullptr, process.world, 0,
+  const Key key{Gathering::Kind::kPeerKernel, nullptr, process.world, 0,
                 std::hash<std::string>()(process.kernel(chosen->kernel).name)};
   return {{&join(key, nullptr, {&process, nullptr, nullptr, nullptr, chosen, chosen->site}), Need::kPossible}};
 }
@@ -201,8 +200,8 @@ void Gatherings::find_absent(const Key& key, Entry& entry) const {
   const auto [kind, owner, one, other, number] = key;
   if (gathering.communicator == nullptr) return add_candidates(job_, entry);
   const Communicator& communicator = *gathering.communicator;
-  if (kind == Kind::kCreation && one == 0) return find_absent_from_creation(entry);
-  if (kind == Kind::kTransfer) {
+  if (kind == Gathering::Kind::kCreation && one == 0) return find_absent_from_creation(entry);
+  if (kind == Gathering::Kind::kTransfer) {
     for (const auto& [rank, channel] :
          {std::pair(one, Channel(OperationKind::kSend, other)), {other, {OperationKind::kReceive, one}}}) {
       const Member* member = communicator.member(rank);
@@ -218,19 +217,20 @@ void Gatherings::find_absent(const Key& key, Entry& entry) const {
   }
 
   std::set<const Member*> waiting;
-  if (kind != Kind::kCollective) {
+  if (kind != Gathering::Kind::kCollective) {
     for (const Gathering::Party& party : gathering.parties) waiting.insert(party.member);
   }
   for (const Member* member : communicator.members) {
     // Older evidence has no counts of splits, and a member that is not in one now must be taken for absent.
-    const std::optional<uint32_t> count = kind == Kind::kMeeting ? member->meetings : member->splits;
+    const std::optional<uint32_t> count = kind == Gathering::Kind::kMeeting ? member->meetings : member->splits;
     bool has_called = waiting.contains(member) || (count && number != 0 && *count >= number);
-    if (kind == Kind::kCollective) has_called = member->collective_count >= number;
-    if (kind == Kind::kTeardown)
+    if (kind == Gathering::Kind::kCollective) has_called = member->collective_count >= number;
+    if (kind == Gathering::Kind::kTeardown)
       has_called = member->closed_ns != 0 || member->process->succeeded() ||
                    member->process->host != gathering.parties.front().process->host;
     gathering.absent_are_certain &= has_called || member->process->provenance.counts_operations;
-    check_member(*member, kind == Kind::kCollective ? member->collective(number) : nullptr, has_called, entry);
+    check_member(*member, kind == Gathering::Kind::kCollective ? member->collective(number) : nullptr, has_called,
+                 entry);
   }
   constexpr size_t kMostUntraced = 1024;
   for (int rank = 0; !communicator.complete() && rank < communicator.size && gathering.untraced.size() < kMostUntraced;

@@ -8,8 +8,6 @@
 namespace gputrace {
 namespace {
 
-using Kind = Incident::Kind;
-
 // What terminals and schedulers send. Slurm's users choose the last three to be warned of a time limit or a requeue.
 bool is_request_to_stop(int signal) {
   return signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT || signal == SIGUSR1 ||
@@ -67,27 +65,29 @@ bool trapped_after_waiting(const Process& process, const Incident& incident) {
   });
 }
 
-Kind kind_of(const Job& job, const Process& process, const Incident& incident) {
+Incident::Kind kind_of(const Job& job, const Process& process, const Incident& incident) {
   // NCCL calls every bad InfiniBand completion a remote error, and some releases call a peer's end a system error.
   if (incident.nccl_cause == Meaning::kPeerClosed || incident.nccl_cause == Meaning::kConnectionRefused)
-    return Kind::kLostPeer;
-  if (incident.nccl_cause == Meaning::kLocalProtection) return Kind::kOwn;
-  if (incident.printed_cuda_result() != 0) return Kind::kOwn;
-  if (incident.nccl_returned(nccl_result::kRemoteError)) return Kind::kLostPeer;
-  if (incident.nccl_returned(nccl_result::kTimeout) || trapped_after_waiting(process, incident)) return Kind::kTimeout;
+    return Incident::Kind::kLostPeer;
+  if (incident.nccl_cause == Meaning::kLocalProtection) return Incident::Kind::kOwn;
+  if (incident.printed_cuda_result() != 0) return Incident::Kind::kOwn;
+  if (incident.nccl_returned(nccl_result::kRemoteError)) return Incident::Kind::kLostPeer;
+  if (incident.nccl_returned(nccl_result::kTimeout) || trapped_after_waiting(process, incident))
+    return Incident::Kind::kTimeout;
   if (incident.nccl_returned(nccl_result::kSystemError) || (incident.call != nullptr && !incident.call->is_nccl()))
-    return Kind::kOwn;
+    return Incident::Kind::kOwn;
   // A log gives NCCL's words without its result, which for these is that of a lost peer.
   if (incident.call == nullptr && !process.provenance.is_traced && incident.nccl_cause) {
     const bool is_remote =
         incident.nccl_cause >= Meaning::kRetriesExceeded && incident.nccl_cause <= Meaning::kBadCompletion;
-    return is_remote ? Kind::kLostPeer : Kind::kOwn;
+    return is_remote ? Incident::Kind::kLostPeer : Incident::Kind::kOwn;
   }
-  if (incident.means(Meaning::kBetweenRanks) && incident.means(Meaning::kTimedOut)) return Kind::kTimeout;
+  if (incident.means(Meaning::kBetweenRanks) && incident.means(Meaning::kTimedOut)) return Incident::Kind::kTimeout;
   if (std::ranges::any_of(process.waits, [&](const Wait& wait) { return gave_up_on(job, process, wait, incident); }))
-    return Kind::kTimeout;
-  if (incident.means(Meaning::kBetweenRanks) && incident.means(Meaning::kConnectionLost)) return Kind::kLostPeer;
-  return Kind::kOwn;
+    return Incident::Kind::kTimeout;
+  if (incident.means(Meaning::kBetweenRanks) && incident.means(Meaning::kConnectionLost))
+    return Incident::Kind::kLostPeer;
+  return Incident::Kind::kOwn;
 }
 
 }  // namespace
@@ -110,7 +110,7 @@ bool waits_for_other_ranks(const Process& process, const Wait& wait) {
 
 void classify_incidents(const Job& job, Process& process) {
   for (auto incident = process.incidents.rbegin(); incident != process.incidents.rend(); ++incident) {
-    if (incident->kind != Kind::kOwn) continue;
+    if (incident->kind != Incident::Kind::kOwn) continue;
     incident->kind = kind_of(job, process, *incident);
     const bool is_dismissal =
         process.meanings.has(Meaning::kExitsOneWhenDismissed) && process.exit_code == 1 && !incident->relayed;
@@ -118,9 +118,10 @@ void classify_incidents(const Job& job, Process& process) {
         process.signalled_ns && incident->time_ns > *process.signalled_ns && incident->exception == nullptr;
     const bool follows_giving_up = process.gave_up_ns.has_value();
     const bool is_only_a_stop = incident->is_only_an_ending() && was_asked_to_stop(process);
-    if (incident->kind == Kind::kOwn && (is_dismissal || follows_a_signal || follows_giving_up || is_only_a_stop))
-      incident->kind = Kind::kSecondHand;
-    if (incident->kind != Kind::kTimeout || process.gave_up_ns) continue;
+    if (incident->kind == Incident::Kind::kOwn &&
+        (is_dismissal || follows_a_signal || follows_giving_up || is_only_a_stop))
+      incident->kind = Incident::Kind::kSecondHand;
+    if (incident->kind != Incident::Kind::kTimeout || process.gave_up_ns) continue;
     process.gave_up_ns = incident->time_ns;
     // A watchdog may take a minute over its dumps before it ends the process.
     for (const Wait& wait : process.waits) {

@@ -8,41 +8,39 @@
 namespace gputrace {
 namespace {
 
-using namespace cuda_result;
-
 // As cudaGetErrorString words them, and as frameworks do.
 constexpr std::pair<std::string_view, int32_t> kCudaTexts[] = {
-    {"an illegal memory access", kIllegalAddress},
-    {"CUDA_ERROR_ILLEGAL_ADDRESS", kIllegalAddress},
-    {"device-side assert triggered", kAssert},
-    {"an illegal instruction was encountered", kIllegalInstruction},
-    {"misaligned address", kIllegalInstruction + 1},
-    {"unspecified launch failure", kLaunchFailure},
-    {"CUDA_ERROR_LAUNCH_FAILED", kLaunchFailure},
-    {"the launch timed out and was terminated", kLaunchTimeout},
-    {"uncorrectable ECC error encountered", kUncorrectableEcc},
-    {"CUDA_ERROR_ECC_UNCORRECTABLE", kUncorrectableEcc},
-    {"uncorrectable NVLink error", kUncorrectableNvlink},
-    {"Invalid access of peer GPU memory over nvlink", kContained},
-    {"CUDA error: out of memory", kOutOfMemory},
-    {"invalid device ordinal", kInvalidDevice},
-    {"no kernel image is available", kNoKernelImage},
-    {"PTX was compiled with an unsupported toolchain", kUnsupportedPtx},
-    {"CUDA driver version is insufficient", kInsufficientDriver},
-    {"The NVIDIA driver on your system is too old", kInsufficientDriver},
-    {"unsupported display driver / cuda driver combination", kDriverMismatch},
-    {"forward compatibility was attempted on non supported HW", kCompatUnsupported},
+    {"an illegal memory access", cuda_result::kIllegalAddress},
+    {"CUDA_ERROR_ILLEGAL_ADDRESS", cuda_result::kIllegalAddress},
+    {"device-side assert triggered", cuda_result::kAssert},
+    {"an illegal instruction was encountered", cuda_result::kIllegalInstruction},
+    {"misaligned address", cuda_result::kIllegalInstruction + 1},
+    {"unspecified launch failure", cuda_result::kLaunchFailure},
+    {"CUDA_ERROR_LAUNCH_FAILED", cuda_result::kLaunchFailure},
+    {"the launch timed out and was terminated", cuda_result::kLaunchTimeout},
+    {"uncorrectable ECC error encountered", cuda_result::kUncorrectableEcc},
+    {"CUDA_ERROR_ECC_UNCORRECTABLE", cuda_result::kUncorrectableEcc},
+    {"uncorrectable NVLink error", cuda_result::kUncorrectableNvlink},
+    {"Invalid access of peer GPU memory over nvlink", cuda_result::kContained},
+    {"CUDA error: out of memory", cuda_result::kOutOfMemory},
+    {"invalid device ordinal", cuda_result::kInvalidDevice},
+    {"no kernel image is available", cuda_result::kNoKernelImage},
+    {"PTX was compiled with an unsupported toolchain", cuda_result::kUnsupportedPtx},
+    {"CUDA driver version is insufficient", cuda_result::kInsufficientDriver},
+    {"The NVIDIA driver on your system is too old", cuda_result::kInsufficientDriver},
+    {"unsupported display driver / cuda driver combination", cuda_result::kDriverMismatch},
+    {"forward compatibility was attempted on non supported HW", cuda_result::kCompatUnsupported},
     {"no CUDA-capable device is detected", cuda_result::kNoDevice},
     {"No CUDA GPUs are available", cuda_result::kNoDevice},
     {"no GPUs found", cuda_result::kNoDevice},
-    {"busy or unavailable", kDeviceUnavailable},
-    {"system not yet initialized", kSystemNotReady},
-    {"invalid configuration argument", kInvalidConfiguration},
-    {"too many resources requested for launch", kOutOfResources},
-    {"operation not permitted when stream is capturing", kCaptureUnsupported},
-    {"operation failed due to a previous error during capture", kCaptureInvalidated},
-    {"CUDA unknown error", kUnknown},
-    {"CUDA error: unknown error", kUnknown},
+    {"busy or unavailable", cuda_result::kDeviceUnavailable},
+    {"system not yet initialized", cuda_result::kSystemNotReady},
+    {"invalid configuration argument", cuda_result::kInvalidConfiguration},
+    {"too many resources requested for launch", cuda_result::kOutOfResources},
+    {"operation not permitted when stream is capturing", cuda_result::kCaptureUnsupported},
+    {"operation failed due to a previous error during capture", cuda_result::kCaptureInvalidated},
+    {"CUDA unknown error", cuda_result::kUnknown},
+    {"CUDA error: unknown error", cuda_result::kUnknown},
 };
 
 constexpr std::pair<std::string_view, int32_t> kNcclTexts[] = {
@@ -88,7 +86,7 @@ std::optional<PrintedResult> result_in(std::string_view message) {
 
 bool ends_all_gpu_work(std::string_view message) {
   const std::optional<PrintedResult> printed = result_in(message);
-  return printed && printed->api != Api::kNccl && is_sticky(printed->result);
+  return printed && printed->api != Api::kNccl && cuda_result::is_sticky(printed->result);
 }
 
 std::optional<Operation> operation_named(std::string_view name) {

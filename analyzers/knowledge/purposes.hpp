@@ -16,7 +16,7 @@ struct Purpose {
     kGradients,
     kShardedModule,
     kMetric,
-    kCheckpoint,
+    kSaving,
     kFullTensor,
     kOther,
   };

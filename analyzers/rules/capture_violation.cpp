@@ -2,7 +2,7 @@
 
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::capture_violation {
 namespace {
 
 bool failed_over_capture(const Call& call) {
@@ -88,7 +88,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kCaptureViolation{
+extern const Rule kRule{
     .name = "capture-violation",
     .meaning =
         "A call that is not allowed while a CUDA graph is being captured broke the capture. Later calls report only "
@@ -99,4 +99,4 @@ extern const Rule kCaptureViolation{
     .depth = Depth::kMisuse,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::capture_violation

@@ -7,7 +7,7 @@
 #include "analyzers/rules/shared/partings.hpp"
 #include "analyzers/rules/shared/suspects.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::collective_mismatch {
 namespace {
 
 bool disagree_at(const Members& members, uint64_t sequence) {
@@ -343,7 +343,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kCollectiveMismatch{
+extern const Rule kRule{
     .name = "collective-mismatch",
     .meaning =
         "Ranks disagree on a collective: its operation, count, type, operator, root, or place in the order. NCCL does "
@@ -363,4 +363,4 @@ extern const Rule kCollectiveMismatch{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::collective_mismatch

@@ -2,7 +2,7 @@
 #include "analyzers/knowledge/installed_code.hpp"
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::cpu_only_build {
 namespace {
 
 // The framework's own folder, from the frames that raised the exception.
@@ -31,7 +31,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kCpuOnlyBuild{
+extern const Rule kRule{
     .name = "cpu-only-build",
     .meaning =
         "The installed PyTorch, JAX or TensorFlow has no CUDA support at all, so no driver or setting can give it a "
@@ -44,4 +44,4 @@ extern const Rule kCpuOnlyBuild{
     .depth = Depth::kSetUp,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::cpu_only_build

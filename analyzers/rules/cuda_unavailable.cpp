@@ -5,7 +5,7 @@
 #include "analyzers/rules/shared/device_mask.hpp"
 #include "analyzers/rules/shared/gpu_events.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::cuda_unavailable {
 namespace {
 
 // CUDA did not start, or would give the process no context.
@@ -225,7 +225,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kCudaUnavailable{
+extern const Rule kRule{
     .name = "cuda-unavailable",
     .meaning =
         "CUDA could not start, or could not make a context, although the driver is new enough. Many programs then fall "
@@ -239,4 +239,4 @@ extern const Rule kCudaUnavailable{
     .depth = Depth::kSetUp,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::cuda_unavailable

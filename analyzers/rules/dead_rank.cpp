@@ -8,7 +8,7 @@
 #include "analyzers/rules/shared/absentees.hpp"
 #include "analyzers/rules/shared/partings.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::dead_rank {
 namespace {
 
 bool has_peers(const Job& job, const Process& process) {
@@ -189,7 +189,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kDeadRank{
+extern const Rule kRule{
     .name = "dead-rank",
     .meaning =
         "A rank died or left while the others needed it. Their hangs, timeouts and deaths at the launcher's hands "
@@ -205,4 +205,4 @@ extern const Rule kDeadRank{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::dead_rank

@@ -3,7 +3,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/absentees.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::deadlock {
 namespace {
 
 Processes processes_of(const Cycle::Side& side) {
@@ -134,7 +134,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kDeadlock{
+extern const Rule kRule{
     .name = "deadlock",
     .meaning =
         "Ranks wait for each other in a cycle, across communicators, streams, sends and receives, or between NCCL and "
@@ -148,4 +148,4 @@ extern const Rule kDeadlock{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::deadlock

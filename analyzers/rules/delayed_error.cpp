@@ -2,7 +2,7 @@
 #include "analyzers/rules/shared/gpu_events.hpp"
 #include "analyzers/rules/shared/suspects.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::delayed_error {
 namespace {
 
 Finding left_over(const Analysis& analysis, const Failing& failing) {
@@ -70,7 +70,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kDelayedError{
+extern const Rule kRule{
     .name = "delayed-error",
     .meaning =
         "An error was reported on an innocent line. Either an earlier kernel faulted, which poisons every later call, "
@@ -83,4 +83,4 @@ extern const Rule kDelayedError{
     .depth = Depth::kEarlierWork,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::delayed_error

@@ -4,7 +4,7 @@
 #include "analyzers/rules/shared/gpu_events.hpp"
 #include "analyzers/rules/shared/suspects.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::device_assert {
 namespace {
 
 Findings check(const Analysis& analysis) {
@@ -47,7 +47,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kDeviceAssert{
+extern const Rule kRule{
     .name = "device-assert",
     .meaning =
         "An assertion failed inside a kernel. Kernels run behind the program, so the error appears at some later, "
@@ -60,4 +60,4 @@ extern const Rule kDeviceAssert{
     .needs_history = false,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::device_assert

@@ -1,7 +1,7 @@
 #include "analyzers/knowledge/toolkits.hpp"
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::driver_too_old {
 namespace {
 
 Finding describe_problem(const CudaStart& start, int32_t result) {
@@ -69,7 +69,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kDriverTooOld{
+extern const Rule kRule{
     .name = "driver-too-old",
     .meaning =
         "CUDA could not start, because the driver is older than the program's runtime, is missing, is a stub, or does "
@@ -82,4 +82,4 @@ extern const Rule kDriverTooOld{
     .depth = Depth::kSetUp,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::driver_too_old

@@ -2,7 +2,7 @@
 
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::duplicate_gpu {
 namespace {
 
 // Frameworks select the same device again and again; the first time is the program's own.
@@ -111,7 +111,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kDuplicateGpu{
+extern const Rule kRule{
     .name = "duplicate-gpu",
     .meaning =
         "Two ranks of one communicator are on the same physical GPU, and the communicator failed or hung. Separate MIG "
@@ -122,4 +122,4 @@ extern const Rule kDuplicateGpu{
     .depth = Depth::kMisuse,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::duplicate_gpu

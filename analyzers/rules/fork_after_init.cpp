@@ -1,6 +1,6 @@
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::fork_after_init {
 namespace {
 
 // A framework that notices the fork refuses from inside its own CUDA start-up, before any call.
@@ -33,14 +33,14 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kForkAfterInit{.name = "fork-after-init",
-                                 .meaning =
-                                     "A child process tried to use CUDA, but was forked from a process that had "
-                                     "already started it. Forked workers that stay on the CPU are fine.",
-                                 .example = "A Dataset calls .cuda() in a DataLoader with num_workers > 0.",
-                                 .fix = "Use the spawn start method, or move to the GPU in the main process.",
-                                 .data = "parent_pid, initialised_at",
-                                 .depth = Depth::kSetUp,
-                                 .check = check};
+extern const Rule kRule{.name = "fork-after-init",
+                        .meaning =
+                            "A child process tried to use CUDA, but was forked from a process that had "
+                            "already started it. Forked workers that stay on the CPU are fine.",
+                        .example = "A Dataset calls .cuda() in a DataLoader with num_workers > 0.",
+                        .fix = "Use the spawn start method, or move to the GPU in the main process.",
+                        .data = "parent_pid, initialised_at",
+                        .depth = Depth::kSetUp,
+                        .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::fork_after_init

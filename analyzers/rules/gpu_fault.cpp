@@ -5,7 +5,7 @@
 #include "analyzers/rules/shared/ordinals.hpp"
 #include "analyzers/rules/shared/suspects.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::gpu_fault {
 namespace {
 
 // All that says that one GPU has failed.
@@ -292,7 +292,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kGpuFault{
+extern const Rule kRule{
     .name = "gpu-fault",
     .meaning =
         "A GPU of the job failed, by the hardware's own account: an uncorrectable ECC or NVLink error, an Xid that "
@@ -307,4 +307,4 @@ extern const Rule kGpuFault{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::gpu_fault

@@ -5,7 +5,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/absentees.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::group_mismatch {
 namespace {
 
 constexpr std::string_view kFix =
@@ -189,7 +189,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kGroupMismatch{
+extern const Rule kRule{
     .name = "group-mismatch",
     .meaning =
         "Ranks create their process groups differently. PyTorch pairs the calls of new_group by their order, so a rank "
@@ -203,4 +203,4 @@ extern const Rule kGroupMismatch{
     .means_hang = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::group_mismatch

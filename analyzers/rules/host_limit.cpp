@@ -4,7 +4,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/memory_kills.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::host_limit {
 namespace {
 
 using enum Meaning;
@@ -239,7 +239,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kHostLimit{
+extern const Rule kRule{
     .name = "host-limit",
     .meaning =
         "The host ran out of something: RAM, /dev/shm, locked or pinned memory, address space, file descriptors or "
@@ -256,4 +256,4 @@ extern const Rule kHostLimit{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::host_limit

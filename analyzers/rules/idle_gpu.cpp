@@ -3,7 +3,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/memory.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::idle_gpu {
 namespace {
 
 // A mask that was set too late has put the job on the wrong GPU, and using more of them is not the remedy.
@@ -54,14 +54,14 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kIdleGpu{.name = "idle-gpu",
-                           .meaning =
-                               "A GPU was visible to the job, and none of its processes used it. This is a note, or a "
-                               "warning if memory ran out on another.",
-                           .example = "Two GPUs are visible, and all tensors go to \"cuda\", which is cuda:0.",
-                           .fix = "Place work on it, or ask for fewer GPUs.",
-                           .data = "host, ordinals",
-                           .depth = Depth::kObservation,
-                           .check = check};
+extern const Rule kRule{.name = "idle-gpu",
+                        .meaning =
+                            "A GPU was visible to the job, and none of its processes used it. This is a note, or a "
+                            "warning if memory ran out on another.",
+                        .example = "Two GPUs are visible, and all tensors go to \"cuda\", which is cuda:0.",
+                        .fix = "Place work on it, or ask for fewer GPUs.",
+                        .data = "host, ordinals",
+                        .depth = Depth::kObservation,
+                        .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::idle_gpu

@@ -3,7 +3,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/ordinals.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::invalid_ordinal {
 namespace {
 
 Findings check(const Analysis& analysis) {
@@ -57,7 +57,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kInvalidOrdinal{
+extern const Rule kRule{
     .name = "invalid-ordinal",
     .meaning =
         "The program asked for a device beyond those it can see. Visible GPUs are always numbered from 0, whatever "
@@ -68,4 +68,4 @@ extern const Rule kInvalidOrdinal{
     .depth = Depth::kRefusal,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::invalid_ordinal

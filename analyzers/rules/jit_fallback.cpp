@@ -1,6 +1,6 @@
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::jit_fallback {
 namespace {
 
 Findings check(const Analysis& analysis) {
@@ -37,14 +37,14 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kJitFallback{.name = "jit-fallback",
-                               .meaning =
-                                   "A library runs on this GPU only because the driver compiles its PTX when it is "
-                                   "loaded. That works, but can add minutes to a start and may give slower code.",
-                               .example = "An extension built with -arch=sm_75 on an A100.",
-                               .fix = "Build machine code for the GPU.",
-                               .data = "library, gpu, ptx",
-                               .depth = Depth::kObservation,
-                               .check = check};
+extern const Rule kRule{.name = "jit-fallback",
+                        .meaning =
+                            "A library runs on this GPU only because the driver compiles its PTX when it is "
+                            "loaded. That works, but can add minutes to a start and may give slower code.",
+                        .example = "An extension built with -arch=sm_75 on an A100.",
+                        .fix = "Build machine code for the GPU.",
+                        .data = "library, gpu, ptx",
+                        .depth = Depth::kObservation,
+                        .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::jit_fallback

@@ -1,7 +1,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "tracer/values/launch_shape.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::launch_limit {
 namespace {
 
 struct Breach {
@@ -105,7 +105,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kLaunchLimit{
+extern const Rule kRule{
     .name = "launch-limit",
     .meaning =
         "A launch asks for a grid, a block, shared memory or registers beyond what the GPU or the kernel allows, so "
@@ -119,4 +119,4 @@ extern const Rule kLaunchLimit{
     .needs_history = false,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::launch_limit

@@ -2,7 +2,7 @@
 
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::library_conflict {
 namespace {
 
 using Libraries = std::vector<Library>;
@@ -176,7 +176,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kLibraryConflict{
+extern const Rule kRule{
     .name = "library-conflict",
     .meaning =
         "Copies or versions of NCCL or the CUDA runtime clash: ranks run different NCCL versions, a library lacks a "
@@ -188,4 +188,4 @@ extern const Rule kLibraryConflict{
     .depth = Depth::kSetUp,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::library_conflict

@@ -2,7 +2,7 @@
 #include "analyzers/rules/shared/device_mask.hpp"
 #include "analyzers/rules/shared/ordinals.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::mask_malformed {
 namespace {
 
 Findings check(const Analysis& analysis) {
@@ -54,7 +54,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kMaskMalformed{
+extern const Rule kRule{
     .name = "mask-malformed",
     .meaning =
         "CUDA_VISIBLE_DEVICES does not mean what it seems to. CUDA takes plain numbers or UUIDs separated by commas, "
@@ -65,4 +65,4 @@ extern const Rule kMaskMalformed{
     .depth = Depth::kSetUp,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::mask_malformed

@@ -5,7 +5,7 @@
 #include "analyzers/rules/shared/memory.hpp"
 #include "analyzers/rules/shared/ordinals.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::mask_set_too_late {
 namespace {
 
 // The entries of a mask that would have selected this GPU.
@@ -107,7 +107,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kMaskSetTooLate{
+extern const Rule kRule{
     .name = "mask-set-too-late",
     .meaning =
         "CUDA_VISIBLE_DEVICES or CUDA_DEVICE_ORDER was changed after CUDA had read it, so the process runs on other "
@@ -120,4 +120,4 @@ os.environ["CUDA_VISIBLE_DEVICES"] = "1"  # no effect)",
     .depth = Depth::kSetUp,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::mask_set_too_late

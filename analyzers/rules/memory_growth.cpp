@@ -1,7 +1,7 @@
 #include "analyzers/rules/shared/leaks.hpp"
 #include "analyzers/rules/shared/memory.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::memory_growth {
 namespace {
 
 // Fewer may be a warm-up.
@@ -56,7 +56,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kMemoryGrowth{
+extern const Rule kRule{
     .name = "memory-growth",
     .meaning =
         "A process's GPU memory has grown steadily for 16 steps or more, up to its latest one. It is a warning if the "
@@ -70,4 +70,4 @@ extern const Rule kMemoryGrowth{
     .foretells_failure = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::memory_growth

@@ -6,7 +6,7 @@
 #include "analyzers/rules/shared/suspects.hpp"
 #include "analyzers/rules/shared/unstarted_ranks.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::missing_rank {
 namespace {
 
 // Where its main thread was seen after its last call, if it was.
@@ -363,7 +363,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kMissingRank{
+extern const Rule kRule{
     .name = "missing-rank",
     .meaning =
         "The others wait for a rank that is alive, but somewhere else. Waits are followed across communicators, Gloo "
@@ -380,4 +380,4 @@ extern const Rule kMissingRank{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::missing_rank

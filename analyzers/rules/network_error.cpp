@@ -6,7 +6,7 @@
 #include "analyzers/rules/shared/addresses.hpp"
 #include "analyzers/rules/shared/transport_causes.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::network_error {
 namespace {
 
 // The most telling first: a cause before its aftermath, a rank's own error before a lost peer, and then by time.
@@ -143,7 +143,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kNetworkError{
+extern const Rule kRule{
     .name = "network-error",
     .meaning =
         "NCCL could not set up its transport, or lost it; no rank's death or timeout explains that, and the job did "
@@ -163,4 +163,4 @@ extern const Rule kNetworkError{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::network_error

@@ -4,7 +4,7 @@
 #include "analyzers/knowledge/installed_code.hpp"
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::no_kernel_image {
 namespace {
 
 Findings check(const Analysis& analysis) {
@@ -54,7 +54,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kNoKernelImage{
+extern const Rule kRule{
     .name = "no-kernel-image",
     .meaning =
         "A kernel's library holds neither machine code for this GPU nor PTX that can be compiled for it. Machine code "
@@ -65,4 +65,4 @@ extern const Rule kNoKernelImage{
     .depth = Depth::kSetUp,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::no_kernel_image

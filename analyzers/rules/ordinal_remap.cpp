@@ -2,7 +2,7 @@
 
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::ordinal_remap {
 namespace {
 
 Findings check(const Analysis& analysis) {
@@ -39,7 +39,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kOrdinalRemap{
+extern const Rule kRule{
     .name = "ordinal-remap",
     .meaning =
         "cuda:N is not nvidia-smi's GPU N. CUDA puts the fastest GPU first, then keeps those that CUDA_VISIBLE_DEVICES "
@@ -51,4 +51,4 @@ extern const Rule kOrdinalRemap{
     .lists_evidence_of_notes = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::ordinal_remap

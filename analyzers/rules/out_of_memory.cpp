@@ -4,7 +4,7 @@
 #include "analyzers/rules/shared/leaks.hpp"
 #include "analyzers/rules/shared/memory.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::out_of_memory {
 namespace {
 
 using Kind = Allocator::Kind;
@@ -299,7 +299,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kOutOfMemory{
+extern const Rule kRule{
     .name = "out-of-memory",
     .meaning =
         "A GPU's memory ran out, and the job did not recover, or a program refused to start on what was free. The "
@@ -317,4 +317,4 @@ extern const Rule kOutOfMemory{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::out_of_memory

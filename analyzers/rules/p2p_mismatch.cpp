@@ -4,7 +4,7 @@
 #include "analyzers/rules/shared/absentees.hpp"
 #include "analyzers/rules/shared/suspects.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::p2p_mismatch {
 namespace {
 
 // A rank that gives up the rest of its step after an error goes on with the next step's transfers.
@@ -110,7 +110,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kP2pMismatch{
+extern const Rule kRule{
     .name = "p2p-mismatch",
     .meaning =
         "A send and the receive that it pairs with differ in size, or a send was never received. They pair in order, "
@@ -124,4 +124,4 @@ extern const Rule kP2pMismatch{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::p2p_mismatch

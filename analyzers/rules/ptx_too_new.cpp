@@ -1,7 +1,7 @@
 #include "analyzers/knowledge/toolkits.hpp"
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::ptx_too_new {
 namespace {
 
 Findings check(const Analysis& analysis) {
@@ -40,7 +40,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kPtxTooNew{
+extern const Rule kRule{
     .name = "ptx-too-new",
     .meaning =
         "The GPU needs PTX compiled for it, and the PTX comes from a newer toolkit than the driver knows. Within a "
@@ -51,4 +51,4 @@ extern const Rule kPtxTooNew{
     .depth = Depth::kSetUp,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::ptx_too_new

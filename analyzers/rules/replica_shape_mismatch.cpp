@@ -3,7 +3,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/tensors.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::replica_shape_mismatch {
 namespace {
 
 bool has_size(const Value& value, int64_t size) { return std::ranges::count(value.numbers, size) != 0; }
@@ -202,7 +202,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kReplicaShapeMismatch{
+extern const Rule kRule{
     .name = "replica-shape-mismatch",
     .meaning =
         "DataParallel gives each replica a slice of the batch, and the model fails on shapes that this split caused: "
@@ -215,4 +215,4 @@ extern const Rule kReplicaShapeMismatch{
     .depth = Depth::kMisuse,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::replica_shape_mismatch

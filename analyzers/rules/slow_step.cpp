@@ -1,6 +1,6 @@
 #include "analyzers/rules/shared/lost_time.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::slow_step {
 namespace {
 
 Findings check(const Analysis& analysis) {
@@ -27,7 +27,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kSlowStep{
+extern const Rule kRule{
     .name = "slow-step",
     .meaning =
         "A lone GPU, or all ranks alike, lose a large share of each step, or steps became slower and stayed so. It is "
@@ -43,4 +43,4 @@ extern const Rule kSlowStep{
     .depth = Depth::kObservation,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::slow_step

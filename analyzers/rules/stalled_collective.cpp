@@ -4,7 +4,7 @@
 #include "analyzers/rules/shared/absentees.hpp"
 #include "analyzers/rules/shared/addresses.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::stalled_collective {
 namespace {
 
 using Kind = Gathering::Kind;
@@ -275,7 +275,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kStalledCollective{
+extern const Rule kRule{
     .name = "stalled-collective",
     .meaning =
         "All ranks called the same collective, transfer, creation or teardown, and it does not finish. Either earlier "
@@ -292,4 +292,4 @@ extern const Rule kStalledCollective{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::stalled_collective

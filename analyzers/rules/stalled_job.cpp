@@ -3,7 +3,7 @@
 #include "analyzers/blame/outcome.hpp"
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::stalled_job {
 namespace {
 
 constexpr ptrdiff_t kFewestSteps = 3;
@@ -82,7 +82,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kStalledJob{
+extern const Rule kRule{
     .name = "stalled-job",
     .meaning =
         "A loop that had been stepping has stopped for 5 s or more, no rank waits for a GPU or for another rank, and "
@@ -96,4 +96,4 @@ extern const Rule kStalledJob{
     .depth = Depth::kStall,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::stalled_job

@@ -3,7 +3,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/shared/absentees.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::stalled_kernel {
 namespace {
 
 // A kernel that waits for its peers is still a kernel, once they have all come.
@@ -124,7 +124,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kStalledKernel{
+extern const Rule kRule{
     .name = "stalled-kernel",
     .meaning =
         "A thread has long waited for GPU work that is not a collective. The finding gives the kernels that were not "
@@ -138,4 +138,4 @@ extern const Rule kStalledKernel{
     .reads_logs = true,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::stalled_kernel

@@ -3,7 +3,7 @@
 
 #include "analyzers/rules/shared/lost_time.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::straggler {
 namespace {
 
 constexpr int64_t kNoticeable = kSecond / 50;
@@ -84,7 +84,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kStraggler{
+extern const Rule kRule{
     .name = "straggler",
     .meaning =
         "Some ranks are late in most steps, or different ones in turn, and the others wait for them. The cause is on "
@@ -98,4 +98,4 @@ extern const Rule kStraggler{
     .depth = Depth::kObservation,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::straggler

@@ -3,7 +3,7 @@
 #include "analyzers/knowledge/installed_code.hpp"
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::stray_context {
 namespace {
 
 // The first call by which the process itself took hold of that device. Before CUDA 12, selecting one made no context.
@@ -84,7 +84,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kStrayContext{
+extern const Rule kRule{
     .name = "stray-context",
     .meaning =
         "A rank also holds a context, or memory, on another rank's GPU. With many ranks, that GPU fills first. Ranks "
@@ -95,4 +95,4 @@ extern const Rule kStrayContext{
     .depth = Depth::kObservation,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::stray_context

@@ -6,7 +6,7 @@
 #include "analyzers/rules/shared/suspects.hpp"
 #include "analyzers/rules/shared/tensors.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::unexplained_failure {
 namespace {
 
 void add_last_calls(const Analysis& analysis, const Process& process, int64_t time_ns, Finding& finding) {
@@ -112,16 +112,15 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kUnexplainedFailure{
-    .name = "unexplained-failure",
-    .meaning =
-        "The job failed, and no other rule explains it. The finding gives the "
-        "exception or signal, its line and tensors, and the last calls.",
-    .example = "A matrix product of shapes that do not fit.",
-    .fix = "Start from the place in the finding, or else from what the process printed.",
-    .data = "type, message, exit_code, signal, tensors",
-    .depth = Depth::kUnexplained,
-    .reads_logs = true,
-    .check = check};
+extern const Rule kRule{.name = "unexplained-failure",
+                        .meaning =
+                            "The job failed, and no other rule explains it. The finding gives the "
+                            "exception or signal, its line and tensors, and the last calls.",
+                        .example = "A matrix product of shapes that do not fit.",
+                        .fix = "Start from the place in the finding, or else from what the process printed.",
+                        .data = "type, message, exit_code, signal, tensors",
+                        .depth = Depth::kUnexplained,
+                        .reads_logs = true,
+                        .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::unexplained_failure

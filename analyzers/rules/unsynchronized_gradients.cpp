@@ -2,7 +2,7 @@
 
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::unsynchronized_gradients {
 namespace {
 
 using PurposeKind = Purpose::Kind;
@@ -124,7 +124,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kUnsynchronizedGradients{
+extern const Rule kRule{
     .name = "unsynchronized-gradients",
     .meaning =
         "A model is wrapped in DistributedDataParallel, but its gradients were not reduced. Either some parameters got "
@@ -138,4 +138,4 @@ extern const Rule kUnsynchronizedGradients{
     .depth = Depth::kMisuse,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::unsynchronized_gradients

@@ -3,7 +3,7 @@
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/rules/wrong_device_tensors.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::wrong_device_operand {
 namespace {
 
 std::string place_name(const Process& process, const Operand& operand) {
@@ -181,7 +181,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kWrongDeviceOperand{
+extern const Rule kRule{
     .name = "wrong-device-operand",
     .meaning =
         "An operand is not where the work runs: a tensor on the CPU or another GPU, a kernel argument or NCCL buffer "
@@ -196,4 +196,4 @@ extern const Rule kWrongDeviceOperand{
     .depth = Depth::kMisuse,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::wrong_device_operand

@@ -1,6 +1,6 @@
 #include "analyzers/rules/rule.hpp"
 
-namespace gputrace {
+namespace gputrace::rules::wrong_device_stream {
 namespace {
 
 struct Clash {
@@ -73,7 +73,7 @@ Findings check(const Analysis& analysis) {
 
 }  // namespace
 
-extern const Rule kWrongDeviceStream{
+extern const Rule kRule{
     .name = "wrong-device-stream",
     .meaning =
         "A launch, an event or a collective uses a stream or event that belongs to another device. Waiting on another "
@@ -84,4 +84,4 @@ extern const Rule kWrongDeviceStream{
     .depth = Depth::kMisuse,
     .check = check};
 
-}  // namespace gputrace
+}  // namespace gputrace::rules::wrong_device_stream

@@ -25,7 +25,7 @@ struct PythonStacks {
   KnownIds<1 << 17> frames;
   alignas(64) std::atomic<wire::Id> backward;  // The stack of the latest backward() call.
 };
-PER_TRACE(PythonStacks, stacks);
+PER_TRACE(PythonStacks, python_stacks);
 
 // The stage inside a function that was called in the stage `outer`.
 Stage stage_within(Stage outer, PyObject* code) {
@@ -41,7 +41,7 @@ Stage stage_within(Stage outer, PyObject* code) {
   return name.view() == "__init__" ? Stage::kSetUp : outer;
 }
 
-[[gnu::noinline]] uint32_t learn_stack(uint64_t innermost, wire::Id caller) {
+[[gnu::noinline]] uint32_t learn_python_stack(uint64_t innermost, wire::Id caller) {
   uint64_t frames[PythonWalker<OwnMemory>::kDeepest];
   size_t depth = 0;
   own_frames().walk(innermost, [&](uint64_t frame) {
@@ -70,12 +70,12 @@ wire::Id python_frame_id(wire::Id caller, PyObject* code, int instruction_offset
       {}, caller, text_id(file.view()), text_id(function.view()), python.line_at(code, instruction_offset)};
   if (const std::string_view source = cell_line(file.view(), frame.line); !source.empty())
     frame.source = text_id(source);
-  return stacks.frames.find_or(hash_text(bytes_of(&frame)), [&] { return define(frame); });
+  return python_stacks.frames.find_or(hash_text(bytes_of(&frame)), [&] { return define(frame); });
 }
 
 wire::Id python_stack() {
   if (load_acquire(python.layout) == nullptr) return 0;
-  const wire::Id outer = this_thread.runs_backward ? stacks.backward.load(kRelaxed) : 0;
+  const wire::Id outer = this_thread.runs_backward ? python_stacks.backward.load(kRelaxed) : 0;
   const uint64_t innermost = innermost_frame();
   this_thread.stage = this_thread.runs_backward ? Stage::kBackward : Stage::kOther;
   if (innermost == 0) return outer;
@@ -89,18 +89,18 @@ wire::Id python_stack() {
     return true;
   });
   hash = mix(hash, depth);
-  uint32_t known = stacks.by_position.find(hash);
+  uint32_t known = python_stacks.by_position.find(hash);
   if (known == 0 || is_stale(known & ~kStageBits)) [[unlikely]] {
-    known = learn_stack(innermost, outer);
+    known = learn_python_stack(innermost, outer);
     // A small trace may have had no room for it, and may yet grow.
-    if (known != 0 || recording()) stacks.by_position.set(hash, known != 0 ? known : bits_of(Stage::kSetUp));
+    if (known != 0 || recording()) python_stacks.by_position.set(hash, known != 0 ? known : bits_of(Stage::kSetUp));
   }
   const wire::Id id = known & ~kStageBits;
   if (this_thread.runs_backward) return id;
   this_thread.stage = stage_in(known);
   if (this_thread.stage == Stage::kBackward) {
     this_thread.calls_backward = true;
-    stacks.backward.store(id, kRelaxed);
+    python_stacks.backward.store(id, kRelaxed);
   }
   return id;
 }

@@ -22,6 +22,7 @@ function(add_objects name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "HEADERS;SOURCES")
   add_library(${name} OBJECT ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_HEADERS})
+  compile_by_folder(${name})
 endfunction()
 
 # Writes NAME.c, with bodies for the exports that OBJECTS lacks, and the linker script NAME.map.
@@ -106,6 +107,7 @@ foreach(major 12 13)
   set_target_properties(${runtime}_static PROPERTIES OUTPUT_NAME cudart${major}_static C_VISIBILITY_PRESET hidden
                                                      CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_link_libraries(${runtime}_static PUBLIC ${headers} Threads::Threads ${CMAKE_DL_LIBS})
+  compile_by_folder(${runtime}_static)
   add_dependencies(simulator ${runtime}_static)
 
   add_objects(sim_cublas${major}_objects HEADERS ${headers} SOURCES libraries/cublas.cpp)
@@ -114,8 +116,6 @@ foreach(major 12 13)
   add_stand_in(sim_cublasLt${major} cublasLt ${major} VERSIONED KIND cublas_lt OBJECTS sim_cublas${major}_objects
                LINK sim_cublas_kernels ${runtime}_static)
 endforeach()
-# The runtime is compiled four times. Three are single units, for speed; the fourth lists its files for clang-tidy.
-set_target_properties(sim_cudart12_objects sim_cudart12_static sim_cudart13_static PROPERTIES UNITY_BUILD ON)
 
 # With runtime 12 inside, one NCCL serves CUDA 12 and CUDA 13 drivers alike.
 add_fat_binary(sim_nccl_kernels nccl/kernels.ptx)

@@ -20,6 +20,3 @@ file(CONFIGURE OUTPUT page.inc CONTENT "@literals@" @ONLY)
 file(GLOB html_sources CONFIGURE_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/*.cpp")
 target_sources(commands PRIVATE ${html_sources})
 target_include_directories(commands PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
-# These only assemble a little JSON, and that library's templates are slow to optimise.
-set_source_files_properties("${CMAKE_CURRENT_LIST_DIR}/html.cpp" "${CMAKE_CURRENT_LIST_DIR}/machines.cpp"
-                            PROPERTIES COMPILE_OPTIONS -O1)

@@ -6,7 +6,7 @@ namespace gputrace {
 namespace {
 
 constexpr size_t kLargestTable = 4 << 20;
-constexpr int kMostLinks = 40;
+constexpr int kMostSymbolicLinks = 40;
 
 // Network file systems are many and new ones keep coming, so whatever is not listed here counts as one.
 bool is_local_type(std::string_view type) {
@@ -72,7 +72,7 @@ Mounts::Place Mounts::place_of(std::string_view resolved) const {
 bool Mounts::is_local(std::string_view path) const {
   PathText resolved, remaining;
   std::string_view rest = (remaining << path).view();
-  for (int links = 0; !rest.empty() && links < kMostLinks;) {
+  for (int links = 0; !rest.empty() && links < kMostSymbolicLinks;) {
     const std::string_view name = take_until(rest, '/');
     if (name == "..") resolved.shorten(resolved.view().rfind('/'));
     if (name.empty() || name == "." || name == "..") continue;

@@ -13,7 +13,7 @@ namespace gputrace {
 namespace {
 
 constexpr size_t kMostFiles = 16384;
-constexpr int64_t kTimeLimitNs = 500'000'000;
+constexpr int64_t kSearchTimeLimitNs = 500'000'000;
 constexpr uint64_t kLeftFree = 256 << 20;
 constexpr uint64_t kBriefTrace = 1 << 20;
 // Short-lived helpers can come by the thousand. Those that ended well may fill this much, and so may the others.
@@ -41,7 +41,7 @@ uint64_t spare_space(int folder) {
 // Calls visit(name) for as many entries as time allows: the folder may be a data set's.
 template <class Visit>
 void for_each_entry_in_time(int folder, Visit visit) {
-  const int64_t deadline = clock_ns(CLOCK_MONOTONIC) + kTimeLimitNs;
+  const int64_t deadline = clock_ns(CLOCK_MONOTONIC) + kSearchTimeLimitNs;
   for_each_entry(folder, [&](const char* name) {
     visit(name);
     return clock_ns(CLOCK_MONOTONIC_COARSE) < deadline;

@@ -77,7 +77,7 @@ std::string_view advice_for_lone_call(Purpose::Kind purpose) {
     case Purpose::Kind::kMetric:
       return "compute or log the metric on every rank, and keep only the printing under the condition; or make it "
              "local, with sync_on_compute=False or sync_dist=False";
-    case Purpose::Kind::kCheckpoint:
+    case Purpose::Kind::kSaving:
       return "make this call on every rank: it gathers from all of them, and writes on one by itself";
     case Purpose::Kind::kFullTensor:
       return "call full_tensor() on every rank, and keep only the saving or printing under the condition";

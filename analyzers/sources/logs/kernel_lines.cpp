@@ -8,12 +8,12 @@
 namespace gputrace {
 namespace {
 
-constexpr size_t kMostEvents = 4096, kLongestName = 64;
+constexpr size_t kMostEvents = 4096, kLongestProcessName = 64;
 
 // "Jan  2 03:04:05 node1 kernel: ", or else what pdsh put in front.
 std::string host_in(const HeardLine& line) {
   const std::string_view head = slice(line.whole, 0, line.whole.find(" kernel: "));
-  const std::string_view word = slice(head, head.rfind(' ') + 1, kLongestName);
+  const std::string_view word = slice(head, head.rfind(' ') + 1, kLongestProcessName);
   if (head.size() != line.whole.size() && !contains(word, ":") && !contains(word, "]")) return std::string(word);
   return contains(line.parts.origin.label, "/") ? "" : std::string(line.parts.origin.label);
 }
@@ -21,7 +21,7 @@ std::string host_in(const HeardLine& line) {
 void add_event(const HeardLine& line, KernelEvent event, std::string_view program) {
   const std::optional<Stamp> stamp = find_stamp(line.whole, line.file.written_ns);
   event.time_ns = stamp ? stamp->time_ns : 0;
-  LoggedKernelEvent logged{line.said(), event, host_in(line), std::string(slice(program, 0, kLongestName))};
+  LoggedKernelEvent logged{line.said(), event, host_in(line), std::string(slice(program, 0, kLongestProcessName))};
   // One fault can fill thousands of lines.
   std::deque<LoggedKernelEvent>& events = line.logs.kernel_events;
   for (auto earlier = events.rbegin(); earlier != events.rend() && earlier - events.rbegin() < 16; ++earlier) {
@@ -65,7 +65,7 @@ bool read_kernel_line(const HeardLine& line, const Match& match) {
           fmt::format("GPU-{}", slice(match.text("uuid"), 0, 36));
       return true;
     case LogLine::kGpuNamed:
-      line.file.named_gpu = slice(match.text("address"), 0, kLongestName);
+      line.file.named_gpu = slice(match.text("address"), 0, kLongestProcessName);
       return true;
     case LogLine::kGpuGone:
       add_event(line, gone_at(line.file.named_gpu), "");

@@ -19,7 +19,7 @@ namespace {
 
 // For so many lines after one that tells of trouble, each is looked at closely.
 constexpr uint64_t kCloseLook = 300;
-constexpr size_t kLongestQuote = 400, kLongestPrefix = 48, kMostStamps = 1 << 12;
+constexpr size_t kLongestQuote = 400, kLongestKnownPrefix = 48, kMostStamps = 1 << 12;
 
 std::optional<Match> last_wording(std::string_view wording, std::string_view text) {
   return find_wording(wording, slice(text, text.rfind(slice(wording, 0, wording.find('{')))));
@@ -186,7 +186,7 @@ Said HeardLine::said() const {
   if (const std::optional<Stamp> stamp = find_stamp(whole, latest_ns))
     keep_latest(logs, file.stamps, std::pair(number, stamp->time_ns), kMostStamps, 0);
   // What stands before the words is left out if it is long, as a progress bar is.
-  const std::string_view text = whole.size() - parts.text.size() < kLongestPrefix ? whole : parts.text;
+  const std::string_view text = whole.size() - parts.text.size() < kLongestKnownPrefix ? whole : parts.text;
   return {&file, number, std::string(slice(text, text.find_first_not_of(' '), kLongestQuote)), file.output};
 }
 

@@ -14,7 +14,7 @@ namespace {
 
 constexpr uint64_t kLongestFarewell = 200;  // In lines.
 
-Meanings meanings_of(const PrintedError& error) { return gputrace::meanings_of(error.type, error.message); }
+Meanings meanings_of_error(const PrintedError& error) { return meanings_of(error.type, error.message); }
 
 bool went_on_after(const Said& said) {
   return said.output_after().progress != 0 || said.output_after().lines > kLongestFarewell;
@@ -36,11 +36,11 @@ std::vector<ErrorChain> chains_of(const Voice& voice) {
     chain.push_back(&error);
     if (error.how == Raised::kCause || error.how == Raised::kReported) continue;
     // A launcher's own says only that a worker has failed.
-    const bool is_launchers = meanings_of(error).has(Meaning::kPassedOn) && error.rank < 0;
+    const bool is_launchers = meanings_of_error(error).has(Meaning::kPassedOn) && error.rank < 0;
     // What is raised on top of these adds nothing.
     const auto root = std::ranges::find_if(chain, [](const PrintedError* one) {
       return one->how == Raised::kCause &&
-             (ends_all_gpu_work(one->message) || meanings_of(*one).has(Meaning::kChildDied));
+             (ends_all_gpu_work(one->message) || meanings_of_error(*one).has(Meaning::kChildDied));
     });
     if (root != chain.end()) chain.erase(root + 1, chain.end());
     if (is_current(*voice.stream, error.at) && !is_launchers) chains.push_back(chain);
@@ -245,7 +245,7 @@ class Identifier {
     const bool is_after_restart =
         known != nullptr && known->at.file == error.at.file && error.at.before.progress > known->at.before.progress + 1;
     const bool has_more_frames = known != nullptr && known->frames.empty() && !error.frames.empty() &&
-                                 !meanings_of(error).has(Meaning::kBetweenRanks);
+                                 !meanings_of_error(error).has(Meaning::kBetweenRanks);
     if (known == nullptr || is_after_restart || has_more_frames) person.fatal_error = std::move(chain);
   }
 
@@ -262,12 +262,12 @@ class Identifier {
       const bool is_repeated = std::ranges::any_of(workers_[voice.stream], [&](const Person* one) {
         return !one->fatal_error.empty() && one->fatal_error.back()->type == error.type;
       });
-      const bool is_launchers = voice.stream->has_launcher && meanings_of(error).has(Meaning::kInterrupted);
+      const bool is_launchers = voice.stream->has_launcher && meanings_of_error(error).has(Meaning::kInterrupted);
       return error.rank >= 0 || is_repeated || is_launchers || (any_failed && claimants.empty()) ||
              !is_fatal(error, any_failed);
     });
     const auto is_victims = [](const ErrorChain& chain) {
-      return meanings_of(*chain.back()).has(Meaning::kBetweenRanks);
+      return meanings_of_error(*chain.back()).has(Meaning::kBetweenRanks);
     };
     if (!std::ranges::all_of(chains, is_victims)) std::erase_if(chains, is_victims);
     if (chains.empty()) return;
@@ -292,7 +292,7 @@ class Identifier {
     for (const auto& [voice, person] : nameless_) {
       const PrintedError* last = voice->errors.empty() ? nullptr : &voice->errors.back();
       if (!has_error && !has_end && last != nullptr && is_current(*voice->stream, last->at) &&
-          meanings_of(*last).has(Meaning::kPassedOn))
+          meanings_of_error(*last).has(Meaning::kPassedOn))
         person->end = WorkerEnd{.at = last->at, .exit_code = 1};
     }
   }

@@ -8,7 +8,7 @@ namespace gputrace {
 namespace {
 
 constexpr int64_t kMillisecond = kSecond / 1000;
-constexpr size_t kMostGroups = 16, kMostFrames = 64;
+constexpr size_t kMostGroups = 16, kMostWatchdogFrames = 64;
 
 struct Tag {
   std::string_view group;
@@ -111,7 +111,7 @@ bool read_watchdog_frame(const HeardLine& line) {
   if (group == nullptr) return false;
   const std::optional<Match> match =
       line.parts.text.starts_with('#') ? find_wording(kWatchdogFrame, line.parts.text) : std::nullopt;
-  if (!match || match->number("index") != std::ssize(group->frames) || group->frames.size() == kMostFrames) {
+  if (!match || match->number("index") != std::ssize(group->frames) || group->frames.size() == kMostWatchdogFrames) {
     line.stream.open_stack = nullptr;
     return match.has_value();
   }
