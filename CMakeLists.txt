@@ -15,6 +15,8 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${GPUTRACE_WERROR}>:-Werror>)
+# Plain char is unsigned on Arm. With this, text is read alike everywhere.
+add_compile_options(-fsigned-char)
 # GCC raises these on sound uses of std::optional and std::string.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 

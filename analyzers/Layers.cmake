@@ -1,6 +1,6 @@
 # What each part of the analysis may include. Only the importers in sources/ know a file format, and no rule sees another.
 set(plain "tracer/values/ tracer/format/text.hpp tracer/format/hash.hpp tracer/format/results.hpp analyzers/model/")
-set(judging "${plain} analyzers/knowledge/activities.hpp analyzers/knowledge/installed_code.hpp analyzers/knowledge/purposes.hpp analyzers/knowledge/toolkits.hpp analyzers/knowledge/xids.hpp analyzers/describe/")
+set(judging "${plain} analyzers/knowledge/activities.hpp analyzers/knowledge/installed_code.hpp analyzers/knowledge/launchers.hpp analyzers/knowledge/purposes.hpp analyzers/knowledge/toolkits.hpp analyzers/knowledge/xids.hpp analyzers/describe/")
 set(layers
     "analyzers/model/: ${plain}"
     "analyzers/knowledge/: ${plain}"

@@ -15,7 +15,7 @@ foreach(name dl.so.2 pthread.so.0)
   string(REGEX REPLACE "\\..*" "" short "${name}")
   add_library(old_${short} SHARED old_glibc/${short}.c)
   set_target_properties(old_${short} PROPERTIES OUTPUT_NAME lib${name} PREFIX "" SUFFIX "" LIBRARY_OUTPUT_DIRECTORY old_glibc)
-  target_link_options(old_${short} PRIVATE -nostdlib "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/old_glibc/versions.map")
+  target_link_options(old_${short} PRIVATE -nostdlib "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/old_glibc/${CMAKE_SYSTEM_PROCESSOR}.map")
 endforeach()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)

@@ -1,12 +1,15 @@
 add_subdirectory(simulator)
 add_subdirectory(programs)
-add_subdirectory(benchmarks)
-add_subdirectory(accuracy)
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(benchmarks)
+  add_subdirectory(accuracy)
+endif()
 
 find_package(GTest REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${sources})
 target_compile_options(unit_tests PRIVATE -O1)
+compile_by_folder(unit_tests)
 target_link_libraries(unit_tests PRIVATE commands trace_writer GTest::gtest_main)
 
 add_subdirectory(fuzz)
@@ -15,6 +18,7 @@ add_subdirectory(fuzz)
 file(GLOB importing CONFIGURE_DEPENDS ../analyzers/model/*.cpp ../analyzers/sources/*.cpp)
 add_executable(race_tests EXCLUDE_FROM_ALL races/race_test.cpp ../tools/report/selection.cpp ../tools/report/terminal.cpp
                ../analyzers/describe/words.cpp ${importing})
+compile_by_folder(race_tests)
 target_link_libraries(race_tests PRIVATE trace_reader trace_writer GTest::gtest_main)
 
 add_test(NAME unit COMMAND unit_tests)

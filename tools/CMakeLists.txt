@@ -1,6 +1,6 @@
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS report/*.cpp profile/*.cpp commands/*.cpp attach/*.cpp run/*.cpp watch/*.cpp check/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS report/*.cpp profile/*.cpp commands/*.cpp attach/*.cpp run/*.cpp watch/*.cpp check/*.cpp pack/*.cpp)
 add_library(commands STATIC ${sources})
 target_link_libraries(commands PUBLIC analyzers PRIVATE trace_writer libraries::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
                       cuda13_headers libraries::elfutils libraries::unwind libraries::zlib libraries::zstd libraries::lz4)
@@ -11,9 +11,9 @@ target_compile_options(commands PRIVATE -O1)
 compile_by_folder(commands)
 
 # `gputrace kernel install` writes this file out, so that a tarball needs no Python package.
-file(READ notebook/gputrace.py magic)
+file(READ python/gputrace/magic.py magic)
 file(CONFIGURE OUTPUT embedded/notebook_magic.inc CONTENT "R\"python(@magic@)python\"\n" @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS notebook/gputrace.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS python/gputrace/magic.py)
 target_include_directories(commands PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/embedded")
 
 add_executable(gputrace main.cpp cli/completion.cpp)

@@ -10,6 +10,7 @@
 #include "tools/commands/kernel.hpp"
 #include "tools/commands/preload.hpp"
 #include "tools/commands/profile.hpp"
+#include "tools/commands/summary.hpp"
 #include "tools/report/terminal.hpp"
 
 namespace gputrace {
@@ -157,6 +158,15 @@ void add_diff(CLI::App& app, int& status) {
   command.footer("Exit status: 0 no difference that matters, 1 differences, 2 the tool could not do its job.");
 }
 
+void add_summary(CLI::App& app, int& status) {
+  CLI::App& command = *app.add_subcommand("summary", "Show many runs, and the hosts, GPUs and jobs that keep failing");
+  SummaryOptions& options = run_with(command, summary_command, status);
+  command.add_option("FOLDER", options.paths, "Traces and packs, at any depth (default: this folder)");
+  command.add_option("--format", options.format)->check(CLI::IsMember({"text", "json"}));
+  command.add_flag("--reports", options.with_reports, "Add the report of each run that did not go well");
+  add_outcome(command, options);
+}
+
 void add_check(CLI::App& app, int& status) {
   CLI::App& command = *app.add_subcommand("check", "Say whether packages hold code for a GPU, without running them");
   CheckOptions& options = run_with(command, check_command, status);
@@ -201,6 +211,11 @@ void add_pack(CLI::App& app, int& status) {
   command.add_option("-o,--output", options.output, "A file or folder; %h is the host (default: trace.pack)")
       ->type_name("PATH");
   command.add_flag("--redact", options.redact, "Leave out messages, source lines and folder names");
+  command.add_flag("--all", options.all_runs, "Every run that is there, not just one")->excludes("--run", "--attempt");
+  command.add_flag("--remove", options.removes, "Then delete the packed traces of processes that have ended");
+  command
+      .add_option("--slurm-output", options.slurm_output, "The job's output file, which tells when Slurm stopped it")
+      ->type_name("FILE");
 }
 
 void add_devices(CLI::App& app, int& status) {
@@ -274,8 +289,8 @@ void add_commands(CLI::App& app, std::vector<std::string>& arguments, int& statu
   add_run(app, arguments, status);
   add_report(*app.add_subcommand("report", "Diagnose a job from its traces, logs or dumps (also: gputrace-report)"),
              status);
-  for (const auto add : {add_attach, add_watch, add_steps, add_memory, add_diff, add_check, add_dump, add_export,
-                         add_pack, add_devices, add_explain, add_kernel, add_completion})
+  for (const auto add : {add_attach, add_watch, add_steps, add_memory, add_diff, add_summary, add_check, add_dump,
+                         add_export, add_pack, add_devices, add_explain, add_kernel, add_completion})
     add(app, status);
 }
 

@@ -6,6 +6,11 @@ add_library(in_job_options INTERFACE)
 target_compile_options(in_job_options INTERFACE -fno-exceptions -fno-threadsafe-statics -fvisibility=hidden
                        -fvisibility-inlines-hidden -ffunction-sections -fdata-sections -fno-plt -U_FORTIFY_SOURCE)
 
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  # Both would import symbols that musl lacks, and so stop a musl program that gets the preload.
+  target_compile_options(in_job_options INTERFACE -mno-outline-atomics -fno-stack-protector)
+endif()
+
 set(arch arch/${CMAKE_SYSTEM_PROCESSOR})
 add_library(shim_stubs OBJECT ${arch}/stubs.cpp)
 

@@ -4,6 +4,7 @@
 
 #include "analyzers/blame/time.hpp"
 #include "analyzers/describe/ranks.hpp"
+#include "analyzers/knowledge/launchers.hpp"
 
 namespace gputrace {
 namespace {
@@ -54,8 +55,9 @@ void add_blind_spots(const Job& job, std::vector<Gap>& gaps) {
 }
 
 void add_missing_ranks(const Job& job, std::vector<Gap>& gaps) {
-  constexpr std::string_view kReasons =
-      "on another host's disk, not run under the shim, or stopped before calling CUDA";
+  std::string reasons = "on another host's disk, not run under the shim, or stopped before calling CUDA";
+  if (const std::string_view recipe = recipe_for_job(job); !recipe.empty())
+    reasons += fmt::format(". If it was not run under the shim: {}", recipe);
   for (const World& world : job.worlds) {
     std::vector<int> absent;
     for (int rank = 0; rank < world.size; ++rank) {
@@ -66,7 +68,7 @@ void add_missing_ranks(const Job& job, std::vector<Gap>& gaps) {
     const std::string of_world = job.worlds.size() > 1 ? fmt::format(" of world {}", &world - job.worlds.data()) : "";
     const std::string ranks = fmt::format("{} {}{}", absent.size() == 1 ? "rank" : "ranks", ranges(absent), of_world);
     gaps.push_back({"missing-ranks", absent,
-                    job.has_traces() ? fmt::format("no trace of {}: {}", ranks, kReasons)
+                    job.has_traces() ? fmt::format("no trace of {}: {}", ranks, reasons)
                                      : fmt::format("no dump or line of a log is from {}", ranks),
                     true});
   }
@@ -82,7 +84,7 @@ void add_missing_ranks(const Job& job, std::vector<Gap>& gaps) {
   gaps.push_back({"missing-ranks",
                   {},
                   fmt::format("no trace of {} of a {}-rank communicator: {}",
-                              counted(partial->size - partial->members.size(), "member"), partial->size, kReasons),
+                              counted(partial->size - partial->members.size(), "member"), partial->size, reasons),
                   true});
 }
 

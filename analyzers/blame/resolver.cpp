@@ -19,6 +19,18 @@ bool was_cut_short(const Process& process) {
   return (process.rank || !process.members.empty()) && !process.was_replaced && (lost_its_peers || was_stopped);
 }
 
+// What stays the same when a fault comes back: the hardware that failed under whatever job, or else the user's
+// function, wherever it runs and whatever is edited elsewhere in the file.
+std::string subject_of(const Finding& finding) {
+  if (finding.category == Category::kHardware && !finding.culprits.empty()) {
+    const auto& [process, ordinal] = finding.culprits.front();
+    const Device* device = process->device(ordinal);
+    if (device != nullptr && !device->uuid.empty()) return device->uuid;
+    return fmt::format("{}/{}", process->host, device != nullptr ? device->pci_bus_id : "");
+  }
+  return finding.location ? fmt::format("{}:{}", base_name(finding.location->file), finding.location->function) : "";
+}
+
 class Resolver {
  public:
   Resolver(const Job& job, const WaitGraph& waits, Locator& locator) : job_(job), waits_(waits), locator_(locator) {}
@@ -95,10 +107,7 @@ class Resolver {
     if (finding.place.process != nullptr)
       finding.location = locator_.location(*finding.place.process, finding.place.site);
     if (!finding.step) finding.step = step_of(finding);
-    // Stable across runs, hosts and edits elsewhere in the file.
-    const std::string place =
-        finding.location ? fmt::format("{}:{}", base_name(finding.location->file), finding.location->function) : "";
-    finding.fingerprint = fmt::format("{:016x}", hash_text(place, hash_text(finding.rule)));
+    finding.fingerprint = fmt::format("{:016x}", hash_text(subject_of(finding), hash_text(finding.rule)));
     const bool is_from_logs = rests_on_logs(job_, finding);
     if (is_from_logs) finding.confidence = Confidence::kProbable;
     if (finding.confidence == Confidence::kProbable && !mentions(finding.summary, {"probably"})) {

@@ -87,6 +87,7 @@ struct Finding {
 
   // Set after the rule has returned it.
   std::string_view rule;
+  bool may_be_the_machines = false;  // As its rule declares.
   Processes victims;
   std::vector<const Citation*> citations;
   std::optional<Frame> location;

@@ -65,6 +65,10 @@ std::vector<NativeFrame> Stacks::native(uint32_t innermost) const {
   return frames;
 }
 
+bool Stacks::has_text_with(std::string_view part) const {
+  return std::ranges::any_of(texts_, [&](std::string_view text) { return text.find(part) != std::string_view::npos; });
+}
+
 std::string_view Stacks::library_of(uint32_t native_frame) const {
   const NativeEntry* entry = entry_of(native_, native_frame);
   const auto library = entry != nullptr ? libraries.find(entry->library) : libraries.end();

@@ -41,6 +41,9 @@ class Stacks {
   // The path of the library that one native frame is in; empty if unknown.
   std::string_view library_of(uint32_t native_frame) const;
 
+  // Whether the name of any frame's file or function holds this.
+  bool has_text_with(std::string_view part) const;
+
   std::map<uint32_t, Library> libraries;
 
  private:

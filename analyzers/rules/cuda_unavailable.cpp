@@ -237,6 +237,7 @@ extern const Rule kRule{
         "cause (empty-mask, no-gpu, hidden-gpus, fabric-manager, nvidia-uvm, exclusive-mode, prohibited-mode, mps, "
         "address-space or unknown), result, host, mask",
     .depth = Depth::kSetUp,
+    .may_be_the_machines = true,
     .check = check};
 
 }  // namespace gputrace::rules::cuda_unavailable

@@ -81,6 +81,7 @@ extern const Rule kRule{
     .fix = "Look at the launches that the finding lists; CUDA_LAUNCH_BLOCKING=1 narrows them to one.",
     .data = "result, noticed_at, xids, fault_address, suspects: kernel, location, launches, in_graph",
     .depth = Depth::kEarlierWork,
+    .may_be_the_machines = true,
     .check = check};
 
 }  // namespace gputrace::rules::delayed_error

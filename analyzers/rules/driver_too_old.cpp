@@ -80,6 +80,7 @@ extern const Rule kRule{
         "Update the driver (525 for CUDA 12, 580 for CUDA 13), or install a build for the CUDA version that it serves.",
     .data = "driver_cuda_version, runtime_version, result",
     .depth = Depth::kSetUp,
+    .may_be_the_machines = true,
     .check = check};
 
 }  // namespace gputrace::rules::driver_too_old

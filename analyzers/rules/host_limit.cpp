@@ -254,6 +254,7 @@ extern const Rule kRule{
     .depth = Depth::kSetUp,
     .means_hang = true,
     .reads_logs = true,
+    .may_be_the_machines = true,
     .check = check};
 
 }  // namespace gputrace::rules::host_limit

@@ -66,6 +66,7 @@ extern const Rule kRule{
     .fix = "Use numbers from 0 in the program, and the local rank in a job on several nodes.",
     .data = "ordinal, device_count, mask, probably_meant",
     .depth = Depth::kRefusal,
+    .may_be_the_machines = true,
     .check = check};
 
 }  // namespace gputrace::rules::invalid_ordinal

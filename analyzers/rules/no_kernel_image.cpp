@@ -63,6 +63,7 @@ extern const Rule kRule{
     .fix = "Install a build that covers the GPU, or rebuild with the flag that the finding gives.",
     .data = "library, kernel, gpu, architectures, direction",
     .depth = Depth::kSetUp,
+    .may_be_the_machines = true,
     .check = check};
 
 }  // namespace gputrace::rules::no_kernel_image

@@ -291,8 +291,13 @@ Findings check(const Analysis& analysis) {
   std::vector<Failing> incidents = analysis.own_incidents();
   std::ranges::copy(analysis.logged_incidents(), std::back_inserter(incidents));
   for (const Failing& failing : incidents) {
-    if (const auto shortage = memory_shortage(analysis.job, failing))
-      found.push_back(about(failing, Inquiry(analysis, failing, *shortage).conclude(), shortage->ordinal));
+    const auto shortage = memory_shortage(analysis.job, failing);
+    if (!shortage) continue;
+    found.push_back(about(failing, Inquiry(analysis, failing, *shortage).conclude(), shortage->ordinal));
+    if (const Device* device = failing.process.device(shortage->ordinal); device != nullptr && device->integrated) {
+      found.back().evidence.emplace_back(
+          "this GPU has no memory of its own, so every program on the host and its file cache take from the same RAM");
+    }
   }
   return found;
 }

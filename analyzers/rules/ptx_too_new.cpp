@@ -49,6 +49,7 @@ extern const Rule kRule{
     .fix = "Update the driver, or build machine code for the GPU.",
     .data = "library, ptx_version, driver_cuda_version",
     .depth = Depth::kSetUp,
+    .may_be_the_machines = true,
     .check = check};
 
 }  // namespace gputrace::rules::ptx_too_new

@@ -58,6 +58,8 @@ struct Rule {
   bool needs_history = true;
   bool lists_evidence_of_notes = false;
   bool reads_logs = false;  // Its check can do without a trace. Others may have an entry in printed_errors.cpp.
+  // It asks for a fix of the job, but a faulty or ill-configured host gives the same finding. `summary` counts these.
+  bool may_be_the_machines = false;
   Findings (*check)(const Analysis&);
 };
 

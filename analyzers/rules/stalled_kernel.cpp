@@ -136,6 +136,7 @@ extern const Rule kRule{
     .depth = Depth::kStuckGpu,
     .means_hang = true,
     .reads_logs = true,
+    .may_be_the_machines = true,
     .check = check};
 
 }  // namespace gputrace::rules::stalled_kernel

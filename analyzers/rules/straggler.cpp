@@ -96,6 +96,7 @@ extern const Rule kRule{
         "median_delay_ms, late_collectives; if the trace has step times, also in_turn, cause (as for slow-step), "
         "lost_percent, lost_ms, step_ms, steps, since_step",
     .depth = Depth::kObservation,
+    .may_be_the_machines = true,
     .check = check};
 
 }  // namespace gputrace::rules::straggler

@@ -115,7 +115,7 @@ std::vector<BlindSpot> blind_spots(const Trace& trace, const Process& process) {
   }
   if (trace.has(wire::kUnknownPython)) {
     spots.push_back({"unknown-python",
-                     "this Python is not a supported CPython 3.9 to 3.14, so there are no Python lines or exceptions"});
+                     "this Python is not a supported CPython 3.9 to 3.15, so there are no Python lines or exceptions"});
   }
   if (std::ranges::count(process.members, Origin::kUnseen, &Member::origin) != 0) {
     spots.push_back(

@@ -18,7 +18,7 @@ struct Cell {
 
 constexpr size_t kCells = 256;
 Mapped<Cell, kCells> cells;
-size_t cell_count;  // Changed only with the GIL.
+std::atomic<size_t> cell_count;
 
 bool is_cell(std::string_view file) { return file.starts_with("<ipython-input-") || contains(file, "/ipykernel_"); }
 

@@ -11,13 +11,21 @@ Interpreter python;
 
 namespace {
 
+constinit PythonLayout own_layout{};
+
 // "3.12.1 (main, ..." gives the layout of 3.12. Pre-releases may differ from it, and get none.
 const PythonLayout* layout_for(std::string_view description) {
   std::string_view version = take_until(description, ' ');
   const int major = parse_integer(take_until(version, '.')).value_or(0);
   const int minor = parse_integer(take_until(version, '.')).value_or(0);
   python.version = major * 100 + minor;
-  return major == 3 && version.find_first_of("abr") == std::string_view::npos ? python_layout(minor) : nullptr;
+  if (major != 3 || version.find_first_of("abr") != std::string_view::npos) return nullptr;
+
+  uint64_t published[kPublishedWords]{};
+  if (const void* runtime = minor >= 13 ? find_symbol(RTLD_DEFAULT, "_PyRuntime") : nullptr)
+    memcpy(published, runtime, sizeof published);
+  const std::optional<PythonLayout> layout = python_layout(minor, published);
+  return layout ? &(own_layout = *layout) : nullptr;
 }
 
 }  // namespace
@@ -35,15 +43,15 @@ bool find_python() {
   const PythonLayout* layout = layout_for(description());
   const PyObject* type_type = nullptr;
   find(type_type, "PyType_Type");
-  // Free-threaded and reference-tracing builds have larger object headers.
-  if (layout == nullptr || !complete || type_of(type_type) != type_type) return false;
+  if (layout == nullptr || !complete) return false;
+  // A build that traces references has a larger object header.
+  if (field<PyObject*>(type_type, python_offset::kType + layout->header_growth) != type_type) return false;
 
   find(python.code_type, "PyCode_Type");
   find(python.os_error, "PyExc_OSError");
   find(python.is_subtype, "PyType_IsSubtype");
   find(python.is_initialised, "Py_IsInitialized");
   find(python.this_thread_state, "PyGILState_GetThisThreadState");
-  find(python.line_at, "PyCode_Addr2Line");
   find(python.add_pending_call, "Py_AddPendingCall");
   find(python.add_audit_hook, "PySys_AddAuditHook");
   find(python.release, "Py_DecRef");
@@ -69,7 +77,12 @@ bool find_python() {
   find(python.make_function, "PyCFunction_NewEx");
   find(python.call, "PyObject_CallObject");
   if (layout->minor >= 12) find(python.frame_variable, "PyFrame_GetVar");
-  if (layout->minor >= 10) {
+  find(python.list_slice, "PyList_GetSlice");
+  // Such a build collects only between instructions, and another thread may be switching its collector off.
+  if (layout->is_free_threaded()) {
+    find(python.lock_object, "PyCriticalSection_Begin");
+    find(python.unlock_object, "PyCriticalSection_End");
+  } else if (layout->minor >= 10) {
     find(python.disable_gc, "PyGC_Disable");
     find(python.enable_gc, "PyGC_Enable");
   }

@@ -30,11 +30,10 @@ struct Interpreter {
   // Safe without the GIL.
   int (*is_initialised)();
   const void* (*this_thread_state)();
-  int (*line_at)(PyObject* code, int instruction_offset);
   int (*add_pending_call)(int (*)(void*), void*);
   int (*add_audit_hook)(int (*)(const char*, PyObject*, void*), void*);
 
-  // The rest need the GIL.
+  // The rest need the GIL, or in a free-threaded build a thread that is running Python.
   int (*is_subtype)(PyObject*, PyObject*);
   void (*release)(PyObject*);
   void (*retain)(PyObject*);
@@ -59,6 +58,9 @@ struct Interpreter {
   PyObject* (*frame_variable)(PyObject* frame, PyObject* name);  // From 3.12.
   int (*disable_gc)();                                           // From 3.10.
   int (*enable_gc)();
+  PyObject* (*list_slice)(PyObject* list, ssize_t first, ssize_t end);
+  void (*lock_object)(void* section, PyObject*);  // These two are only in free-threaded builds.
+  void (*unlock_object)(void* section);
 };
 
 extern Interpreter python;
@@ -71,6 +73,12 @@ T field(const void* object, size_t offset) {
   T value;
   memcpy(&value, static_cast<const char*>(object) + offset, sizeof(T));  // NOLINT(bugprone-sizeof-expression)
   return value;
+}
+
+// A field of an object, at one of python_offset.
+template <class T>
+T member(const void* object, int offset) {
+  return field<T>(object, offset + python.layout->header_growth);
 }
 
 struct OwnMemory {
@@ -86,12 +94,16 @@ inline PythonWalker<OwnMemory> own_frames() { return {kOwnMemory, *python.layout
 // From 3.14, references in frames carry flags in their low bits.
 inline PyObject* untagged(uint64_t reference) { return reinterpret_cast<PyObject*>(reference & ~uint64_t{3}); }
 
-inline PyObject* type_of(const PyObject* object) { return field<PyObject*>(object, python_offset::kType); }
+inline PyObject* type_of(const PyObject* object) { return member<PyObject*>(object, python_offset::kType); }
 inline std::string_view name_of_type(const PyObject* type) {
-  return field<const char*>(type, python_offset::kTypeName);
+  return member<const char*>(type, python_offset::kTypeName);
+}
+inline std::string_view bytes_in(const PyObject* bytes) {
+  const char* start = reinterpret_cast<const char*>(bytes) + python.layout->header_growth;
+  return {start + python_offset::kBytesData, member<size_t>(bytes, python_offset::kSize)};
 }
 inline std::string_view type_name(const PyObject* object) { return name_of_type(type_of(object)); }
-inline size_t size_of(const PyObject* object) { return field<size_t>(object, python_offset::kSize); }
+inline size_t size_of(const PyObject* object) { return member<size_t>(object, python_offset::kSize); }
 
 using Family = PythonFamily;
 
@@ -130,6 +142,28 @@ class Reference {
 
  private:
   PyObject* object_;
+};
+
+// A reference of one's own to an object that something else holds.
+inline Reference retained(PyObject* object) {
+  python.retain(object);
+  return Reference(object);
+}
+
+// Without a GIL, this keeps other threads from changing a container while an item is taken from it.
+class Locked {
+ public:
+  explicit Locked(PyObject* container) {
+    if (python.lock_object != nullptr) python.lock_object(section_, container);
+  }
+  Locked(const Locked&) = delete;
+  Locked& operator=(const Locked&) = delete;
+  ~Locked() {
+    if (python.lock_object != nullptr) python.unlock_object(section_);
+  }
+
+ private:
+  uint64_t section_[4];  // Room for a PyCriticalSection.
 };
 
 }  // namespace gputrace::shim

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "shim/base/background_thread.hpp"
+#include "shim/base/glibc.hpp"
 #include "shim/cupti/callbacks.hpp"
 #include "shim/cupti/kernel_runs.hpp"
 #include "shim/recording/session.hpp"

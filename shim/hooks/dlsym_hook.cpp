@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include "shim/api/lookups.hpp"
+#include "shim/base/glibc.hpp"
 #include "shim/base/thread_state.hpp"
 #include "shim/loader/loader.hpp"
 #include "shim/nvtx/discovery.hpp"
@@ -22,7 +23,7 @@ void* wrapping_dlsym(void* handle, const char* name) { return bind(*api_named(na
 extern "C" [[gnu::used]] Dlsym* gputrace_route_dlsym(void* handle, const char* name) {
   const Restore keep_errno(errno);
   Dlsym* next = next_dlsym.get();
-  if (name == nullptr || handle == RTLD_NEXT) return next;
+  if (name == nullptr || handle == RTLD_NEXT || !runs_on_glibc()) return next;
   // Whoever has loaded a library goes on to look something up in it.
   if (handle != RTLD_DEFAULT) look_for_missing_imports();
   // CPython asks this with the GIL held, whenever it imports an extension module.

@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "shim/base/glibc.hpp"
 #include "shim/base/own_stack.hpp"
 #include "shim/hooks/absent_driver.hpp"
 #include "shim/process/missing_imports.hpp"
@@ -107,7 +108,7 @@ void at_exit(int status, void*) {
   // Looking these up is not safe in a signal handler.
   next_exit.get(), next_abort.get(), next_kill.get(), next_killpg.get(), next_raise.get();
   next_wait.get(), next_waitpid.get(), next_wait4.get(), next_waitid.get();
-  if (recording_disabled()) {
+  if (!runs_on_glibc() || recording_disabled()) {
     session.phase = Phase::kOff;
     return;
   }

@@ -54,13 +54,14 @@ uint64_t dynamic_value(const LoadedObject& object, int64_t tag) {
   return 0;
 }
 
-bool defines(const LoadedObject& object, std::string_view symbol) {
+uint64_t address_of(const LoadedObject& object, std::string_view symbol) {
   const auto* symbols = dynamic_table<ElfW(Sym)>(object, DT_SYMTAB);
   const auto* names = dynamic_table<char>(object, DT_STRTAB);
   for (auto [index, end] = candidates(object, symbol); index < end; ++index) {
-    if (symbols[index].st_shndx != SHN_UNDEF && symbol == names + symbols[index].st_name) return true;
+    if (symbols[index].st_shndx != SHN_UNDEF && symbol == names + symbols[index].st_name)
+      return object.base + symbols[index].st_value;
   }
-  return false;
+  return 0;
 }
 
 bool needs(const LoadedObject& object, const LoadedObject& library) {

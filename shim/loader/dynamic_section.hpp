@@ -17,7 +17,9 @@ const T* dynamic_table(const LoadedObject& object, int64_t tag) {
   return reinterpret_cast<const T*>(address == 0 || object.holds(address) ? address : object.base + address);
 }
 
-bool defines(const LoadedObject& object, std::string_view symbol);
+// Zero if the object does not define the symbol.
+uint64_t address_of(const LoadedObject& object, std::string_view symbol);
+inline bool defines(const LoadedObject& object, std::string_view symbol) { return address_of(object, symbol) != 0; }
 // Whether `object` was linked against `library`.
 bool needs(const LoadedObject& object, const LoadedObject& library);
 

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include "shim/base/glibc.hpp"
 #include "shim/base/thread_state.hpp"
 #include "shim/loader/loader.hpp"
 

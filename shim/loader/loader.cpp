@@ -5,7 +5,9 @@
 
 #include "shim/base/containers.hpp"
 #include "shim/base/fork_gate.hpp"
+#include "shim/base/glibc.hpp"
 #include "shim/base/thread_state.hpp"
+#include "shim/loader/dynamic_section.hpp"
 #include "shim/loader/forwarding.hpp"
 #include "tracer/arch/arch.hpp"
 
@@ -41,11 +43,22 @@ uint64_t unload_count() {
   return count;
 }
 
+void* find_real_dlsym() {
+  if (runs_on_glibc()) return dlvsym(RTLD_NEXT, "dlsym", arch::kOldestGlibc);
+  uint64_t address = 0;
+  search_objects([&](const dl_phdr_info& info) {
+    if (const LoadedObject object = describe(info); defines(object, "dl_iterate_phdr"))
+      address = address_of(object, "dlsym");
+    return address != 0;
+  });
+  return reinterpret_cast<void*>(address);
+}
+
 }  // namespace
 
 void* real_dlsym(void* handle, const char* name) {
   static std::atomic<void*> function;
-  if (function.load(kRelaxed) == nullptr) function = dlvsym(RTLD_NEXT, "dlsym", arch::kOldestGlibc);
+  if (function.load(kRelaxed) == nullptr) function = find_real_dlsym();
   void* symbol = reinterpret_cast<decltype(&dlsym)>(function.load(kRelaxed))(handle, name);
   asm volatile("" ::: "memory");  // No tail call: RTLD_NEXT means "after the caller", and that must be the shim.
   return symbol;

@@ -49,7 +49,7 @@ bool reports_thread_failure(PyObject* code) { return is_named(code, "invoke_exce
 
 // Addresses alone will not do: the next exception, in any thread, usually gets those of the one just freed.
 uint64_t identity_of(const PyObject* exception, const PyObject* traceback, FailureKind kind) {
-  const auto instruction = field<uint32_t>(last_traceback_entry(traceback), python_offset::kTracebackInstruction);
+  const auto instruction = member<uint32_t>(last_traceback_entry(traceback), python_offset::kTracebackInstruction);
   uint64_t identity = hash_text(exception_message(exception).view(), instruction);
   for (const uint64_t part : {word(exception), word(type_of(exception)), word(traceback), static_cast<uint64_t>(kind),
                               static_cast<uint64_t>(syscall(SYS_gettid))})
@@ -60,9 +60,9 @@ uint64_t identity_of(const PyObject* exception, const PyObject* traceback, Failu
 // Records the exception being handled, if its traceback ends with `last_entry` or that is null.
 void note_handled_exception(const PyObject* last_entry) {
   static RateLimit limit;
-  // One report walks the same traceback several times. The GIL guards these.
-  static uint64_t previous;
-  static int64_t previous_ns;
+  // One report walks the same traceback several times.
+  static std::atomic<uint64_t> previous;
+  static std::atomic<int64_t> previous_ns;
 
   PyObject *raw_type = nullptr, *raw_value = nullptr, *raw_traceback = nullptr;
   python.handled_exception(&raw_type, &raw_value, &raw_traceback);
@@ -73,7 +73,7 @@ void note_handled_exception(const PyObject* last_entry) {
   if (last_entry != nullptr && last_entry != last_traceback_entry(traceback)) return;
 
   // A handler that looks at its own traceback, as the standard library's types.py does, is reporting nothing.
-  if (last_entry != nullptr && is_running(field<PyObject*>(traceback, python_offset::kTracebackFrame))) return;
+  if (last_entry != nullptr && is_running(member<PyObject*>(traceback, python_offset::kTracebackFrame))) return;
 
   FailureKind kind = FailureKind::kReported;
   if (any_python_frame([](PyObject* code) { return is_named(code, "showtraceback"); }))
@@ -97,8 +97,7 @@ void on_compile(PyObject* arguments) {
   forget_python_code();
   const PyObject* source = item_of(arguments, 0);
   if (!is_a(source, Family::kBytes)) return;
-  remember_cell(python_text<512>(item_of(arguments, 1)).view(),
-                {reinterpret_cast<const char*>(source) + python_offset::kBytesData, size_of(source)});
+  remember_cell(python_text<512>(item_of(arguments, 1)).view(), bytes_in(source));
 }
 
 int on_audit_event(const char* name, PyObject* arguments, void*) {
@@ -109,7 +108,7 @@ int on_audit_event(const char* name, PyObject* arguments, void*) {
   if (event == "object.__getattr__" && count == 2) {
     // Whatever formats a traceback reads tb_frame, while the frames are still alive.
     const PyObject* object = item_of(arguments, 0);
-    if (type_name(object) == "traceback" && field<PyObject*>(object, python_offset::kTracebackNext) == nullptr &&
+    if (type_name(object) == "traceback" && member<PyObject*>(object, python_offset::kTracebackNext) == nullptr &&
         failures_matter()) {
       note_handled_exception(object);
     }

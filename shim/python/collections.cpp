@@ -27,7 +27,8 @@ PyObject* on_collection(PyObject*, PyObject* arguments) {
 
 void watch_collections() {
   static constexpr PythonFunction kCallback{"gputrace_collection", on_collection};
-  PyObject* callbacks = is_watching ? nullptr : module_variable("gc", "callbacks");
+  if (is_watching) return;
+  const Reference callbacks = module_variable("gc", "callbacks");
   if (!is_built_in(callbacks, "list")) return;
   is_watching = true;
   const Reference callback(python.make_function(&kCallback, nullptr, nullptr));

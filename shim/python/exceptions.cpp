@@ -26,7 +26,7 @@ wire::Value value_storage[wire::kMaxValues];
 bool is_traceback(const PyObject* object) { return object != nullptr && type_name(object) == "traceback"; }
 
 const PyObject* next_entry(const PyObject* traceback) {
-  return is_traceback(traceback) ? field<PyObject*>(traceback, python_offset::kTracebackNext) : nullptr;
+  return is_traceback(traceback) ? member<PyObject*>(traceback, python_offset::kTracebackNext) : nullptr;
 }
 
 const PyObject* traceback_of(const PyObject* exception) {
@@ -42,11 +42,11 @@ std::span<TracebackFrame> read_frames(const PyObject* traceback) {
   for (; length > kDeepest; --length) traceback = next_entry(traceback);
   size_t count = 0;
   for (; count < length; traceback = next_entry(traceback)) {
-    PyObject* object = field<PyObject*>(traceback, python_offset::kTracebackFrame);
+    PyObject* object = member<PyObject*>(traceback, python_offset::kTracebackFrame);
     const uint64_t data = own_frames().frame_of_object(word(object));
     auto* code = reinterpret_cast<PyObject*>(own_frames().code_of(data));
     const wire::Id id = python_frame_id(count == 0 ? 0 : frames[count - 1].id, code,
-                                        field<int>(traceback, python_offset::kTracebackInstruction));
+                                        member<int>(traceback, python_offset::kTracebackInstruction));
     frames[count++] = {object, reinterpret_cast<const void*>(data), code, id};
   }
   return {frames, count};
@@ -93,7 +93,7 @@ void record(const Note& note, wire::FailureKind kind, PyObject* exception, PyObj
 FixedText<wire::kMaxMessage> exception_message(const PyObject* exception) {
   constexpr size_t kHalf = wire::kMaxMessage / 2 - 8;
   FixedText<wire::kMaxMessage> message;
-  const PyObject* arguments = field<PyObject*>(exception, python_offset::kExceptionArguments);
+  const PyObject* arguments = member<PyObject*>(exception, python_offset::kExceptionArguments);
   const bool has_errno = python.is_subtype(type_of(exception), *python.os_error) != 0 &&
                          is_a(arguments, Family::kTuple) && size_of(arguments) >= 2 &&
                          is_a(item_of(arguments, 0), Family::kInteger);
@@ -135,8 +135,8 @@ uint64_t hash_of_traceback(const PyObject* exception) {
   uint64_t hash = mix(word(type_of(exception)), code_epoch.load(kRelaxed));
   const PyObject* entry = traceback_of(exception);
   for (size_t depth = 0; is_traceback(entry) && depth < kDeepest; ++depth, entry = next_entry(entry)) {
-    const uint64_t frame = own_frames().frame_of_object(field<uint64_t>(entry, python_offset::kTracebackFrame));
-    hash = mix(hash, own_frames().code_of(frame) << 16 ^ field<uint32_t>(entry, python_offset::kTracebackInstruction));
+    const uint64_t frame = own_frames().frame_of_object(member<uint64_t>(entry, python_offset::kTracebackFrame));
+    hash = mix(hash, own_frames().code_of(frame) << 16 ^ member<uint32_t>(entry, python_offset::kTracebackInstruction));
   }
   return hash;
 }

@@ -61,7 +61,7 @@ Position innermost_holder() {
 
 PyObject* argument_of(uint64_t frame, size_t index) {
   PyObject* value = untagged(OwnMemory::value<uint64_t>(frame + python.layout->frame_locals + index * sizeof(void*)));
-  return is_built_in(value, "cell") ? field<PyObject*>(value, python_offset::kSize) : value;
+  return is_built_in(value, "cell") ? member<PyObject*>(value, python_offset::kCellContent) : value;
 }
 
 PyObject* held_at(Position position) {
@@ -187,11 +187,9 @@ void name_unreduced_parameters(std::span<const TracebackFrame> traceback, const 
   PyObject* wrapper = argument_of(word(traceback.back().data), 0);
   // Parameters that it was told to ignore would shift the indices.
   const Reference ignored(stored_attribute(wrapper, "parameters_to_ignore"));
-  constexpr size_t kSetSize = 24;
-  if (indices.empty() || !is_built_in(ignored, "set") || field<ssize_t>(ignored, kSetSize) != 0) return;
+  if (indices.empty() || !is_built_in(ignored, "set") || member<ssize_t>(ignored, python_offset::kSetSize) != 0) return;
   const Reference children(stored_attribute(wrapper, "_modules"));
-  if (is_a(children, Family::kDict))
-    name_parameters(python.dict_item_named(children, "module"), take_until(indices, '\n'));
+  if (is_a(children, Family::kDict)) name_parameters(item_named(children, "module"), take_until(indices, '\n'));
 }
 
 }  // namespace gputrace::shim

@@ -34,7 +34,7 @@ PyObject* on_group_made(PyObject*, PyObject*) {
 
 bool succeeded(PyObject* result) { return Reference(result) != nullptr; }
 
-PyObject* monitoring() { return module_variable("sys", "monitoring"); }
+Reference monitoring() { return module_variable("sys", "monitoring"); }
 
 // The numbers differ between versions.
 int event_named(const char* name) {
@@ -97,7 +97,7 @@ void watch_groups(PyObject* function) {
 void start_monitoring() {
   if (python.layout->minor < 12 || has_tried_groups || !is_built_in(monitoring(), "module")) return;
   if (!std::exchange(has_tried, true)) watch_exceptions();
-  if (PyObject* function = module_variable(kGroupsModule, "_new_group_with_tag")) {
+  if (const Reference function = module_variable(kGroupsModule, "_new_group_with_tag"); function != nullptr) {
     has_tried_groups = true;
     watch_groups(function);
   }

@@ -25,11 +25,23 @@ PyObject* stored_attribute(PyObject* object, const char* name) {
   return key != nullptr ? python.plain_attribute(object, key) : nullptr;
 }
 
-PyObject* module_variable(const char* module, const char* name) {
-  PyObject* imported = python.dict_item_named(python.modules(), module);
-  if (imported == nullptr) return nullptr;
-  const Reference variables(python.instance_dict(imported, nullptr));
-  return variables != nullptr ? python.dict_item_named(variables, name) : nullptr;
+Reference item_named(PyObject* dict, const char* key) {
+  if (!is_a(dict, Family::kDict)) return Reference();
+  const Locked locked(dict);
+  return retained(python.dict_item_named(dict, key));
+}
+
+Reference module_variable(const char* module, const char* name) {
+  const Reference imported = item_named(python.modules(), module);
+  return item_named(Reference(imported != nullptr ? python.instance_dict(imported, nullptr) : nullptr), name);
+}
+
+bool next_item(PyObject* dict, ssize_t& position, PyObject*& key, PyObject*& value) {
+  const Locked locked(dict);
+  if (python.dict_next(dict, &position, &key, &value) == 0) return false;
+  python.retain(key);
+  python.retain(value);
+  return true;
 }
 
 int64_t integer_of(PyObject* object) {

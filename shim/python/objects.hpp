@@ -16,7 +16,11 @@ PyObject* look_up(PyObject* type, const char* name);
 // A new reference to what the instance itself holds; null if its class would compute it.
 PyObject* stored_attribute(PyObject* object, const char* name);
 // Null unless the module has been imported, and has such a variable.
-PyObject* module_variable(const char* module, const char* name);
+Reference module_variable(const char* module, const char* name);
+// Null unless it is a dictionary with such a key.
+Reference item_named(PyObject* dict, const char* key);
+// Like PyDict_Next, but gives new references, since another thread may remove the item at any time.
+bool next_item(PyObject* dict, ssize_t& position, PyObject*& key, PyObject*& value);
 // -1 for anything else.
 int64_t integer_of(PyObject* object);
 
@@ -24,8 +28,8 @@ int64_t integer_of(PyObject* object);
 template <class Visit>
 bool for_all_items(PyObject* dict, Visit visit) {
   PyObject *key = nullptr, *value = nullptr;
-  for (ssize_t position = 0; is_a(dict, Family::kDict) && python.dict_next(dict, &position, &key, &value) != 0;) {
-    if (!visit(key, value)) return false;
+  for (ssize_t position = 0; is_a(dict, Family::kDict) && next_item(dict, position, key, value);) {
+    if (!visit(Reference(key), Reference(value))) return false;
   }
   return true;
 }

@@ -18,7 +18,8 @@ PER_TRACE(Packages, packages);
 
 void note_packages() {
   for (size_t index = 0; index < std::size(kFrameworks); ++index) {
-    PyObject* version = packages.noted[index] ? nullptr : module_variable(kFrameworks[index], "__version__");
+    if (packages.noted[index]) continue;
+    const Reference version = module_variable(kFrameworks[index], "__version__");
     if (!is_a(version, Family::kString)) continue;
     FixedText<96> entry;
     entry << kFrameworks[index] << '=' << python_text<64>(version).view();

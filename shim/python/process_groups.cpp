@@ -38,7 +38,7 @@ wire::Id define_group(PyObject* group, std::string_view key, PyObject* ranks) {
 }  // namespace
 
 void note_process_groups(wire::Site site) {
-  PyObject* all_ranks = module_variable(kGroupsModule, "_pg_group_ranks");
+  const Reference all_ranks = module_variable(kGroupsModule, "_pg_group_ranks");
   if (!is_a(all_ranks, Family::kDict) || groups.count >= kMostGroups) return;
   const NoCollection no_collection;
   wire::Id newest = 0;

@@ -7,7 +7,7 @@ namespace {
 
 PyObject* get_through(PyObject* descriptor, PyObject* object) {
   using Get = PyObject* (*)(PyObject*, PyObject*, PyObject*);
-  return field<Get>(type_of(descriptor), python_offset::kTypeDescriptorGet)(descriptor, object, type_of(object));
+  return member<Get>(type_of(descriptor), python_offset::kTypeDescriptorGet)(descriptor, object, type_of(object));
 }
 
 // A new reference, or null unless native code alone computes the attribute. `type` chooses whose definition is used.
@@ -26,12 +26,11 @@ PyObject* native_attribute(PyObject* object, const char* name, PyObject* type = 
 
 // Not PyObject_Str, which first runs the job's pending signal handlers: their exception would be lost here.
 PyObject* native_text(PyObject* object) {
-  constexpr size_t kTypeStr = 136;
-  return field<PyObject* (*)(PyObject*)>(type_of(object), kTypeStr)(object);
+  return member<PyObject* (*)(PyObject*)>(type_of(object), python_offset::kTypeStr)(object);
 }
 
 PyObject* torch_guard() {
-  PyObject* module = python.dict_item_named(python.modules(), "torch._C");
+  const Reference module = item_named(python.modules(), "torch._C");
   PyObject* guard = module != nullptr ? python.call_method(module, "DisableTorchFunction", nullptr) : nullptr;
   if (guard != nullptr) Reference entered(python.call_method(guard, "__enter__", nullptr));
   return guard;
@@ -106,7 +105,7 @@ bool TensorReader::needs_gradient(PyObject* tensor) const {
 }
 
 bool TensorReader::describe(PyObject* object, wire::Value& value) const {
-  const PyObject* bases = field<PyObject*>(type_of(object), python_offset::kTypeMro);
+  const PyObject* bases = member<PyObject*>(type_of(object), python_offset::kTypeMro);
   for (size_t index = 0; bases != nullptr && index < size_of(bases); ++index) {
     PyObject* base = item_of(bases, index);
     const std::string_view name = name_of_type(base);

@@ -19,8 +19,14 @@ std::optional<int64_t> small_integer(PyObject* object) {
   return overflow == 0 && value >= -kLargestInteger && value <= kLargestInteger ? std::optional(value) : std::nullopt;
 }
 
+// Another thread may change a list meanwhile, so its start is read from a copy. Anything else stands for itself.
+Reference steady(PyObject* object) {
+  return is_a(object, Family::kList) ? Reference(python.list_slice(object, 0, kMostVisited + 1)) : retained(object);
+}
+
 std::span<PyObject* const> items_of(PyObject* sequence) {
-  if (is_a(sequence, Family::kList)) return {field<PyObject**>(sequence, python_offset::kListItems), size_of(sequence)};
+  if (is_a(sequence, Family::kList))
+    return {member<PyObject**>(sequence, python_offset::kListItems), size_of(sequence)};
   if (!is_a(sequence, Family::kTuple)) return {};
   return {reinterpret_cast<PyObject**>(reinterpret_cast<char*>(sequence) + python.layout->tuple_items),
           size_of(sequence)};
@@ -28,13 +34,16 @@ std::span<PyObject* const> items_of(PyObject* sequence) {
 
 template <class Visit>
 void for_each_item(PyObject* dict, Visit visit) {
-  PyObject *key = nullptr, *value = nullptr;
-  ssize_t position = 0;
-  for (size_t seen = 0;
-       is_a(dict, Family::kDict) && seen < kMostVisited && python.dict_next(dict, &position, &key, &value) != 0;
-       ++seen) {
+  size_t seen = 0;
+  for_all_items(dict, [&](PyObject* key, PyObject* value) {
     visit(python_text<32>(key).view(), value);
-  }
+    return ++seen < kMostVisited;
+  });
+}
+
+Reference global_named(PyObject* globals, PyObject* name) {
+  const Locked locked(globals);
+  return retained(python.dict_item(globals, name));
 }
 
 Name joined(const Name& name, std::string_view before, auto part, std::string_view after = "") {
@@ -61,13 +70,13 @@ class Collector {
         read_variable(name, Reference(python.frame_variable(frame.object, locals[index])));
       } else {
         PyObject* value = field<PyObject*>(frame.data, layout.frame_locals + index * sizeof(void*));
-        read_variable(name, is_built_in(value, "cell") ? field<PyObject*>(value, python_offset::kSize) : value);
+        read_variable(name, is_built_in(value, "cell") ? member<PyObject*>(value, python_offset::kCellContent) : value);
       }
     }
     PyObject* globals = field<PyObject*>(frame.data, layout.frame_globals);
     if (!with_globals || !is_a(globals, Family::kDict)) return;
     for (PyObject* name : items_of(field<PyObject*>(frame.code, layout.code_global_names))) {
-      read_variable(python_text<sizeof(wire::Value::name)>(name), python.dict_item(globals, name));
+      read_variable(python_text<sizeof(wire::Value::name)>(name), global_named(globals, name));
     }
   }
 
@@ -120,7 +129,8 @@ class Collector {
   void read_variable(const Name& name, PyObject* object) {
     Sample sample(is_a(object, Family::kList) || is_a(object, Family::kTuple) ? 2 : 4);
     if (object == nullptr || count_ >= limit_ || objects_left_ < 0 || add_tensor(name, object, sample)) return;
-    const auto items = items_of(object);
+    const Reference sequence = steady(object);
+    const auto items = items_of(sequence);
     if (add_integers(name, wire::ValueKind::kInteger, {&object, 1}) ||
         add_integers(name, wire::ValueKind::kIntegers, items))
       return;

@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "shim/base/fork_gate.hpp"
+#include "shim/base/glibc.hpp"
 #include "shim/base/own_stack.hpp"
 #include "shim/recording/description.hpp"
 #include "shim/recording/host_evidence.hpp"
@@ -146,12 +147,12 @@ void complain(std::string_view message) {
 }
 
 void initialise_process() {
-  if (int none = 0; !traced_pid.compare_exchange_strong(none, getpid())) return;
+  if (int none = 0; !runs_on_glibc() || !traced_pid.compare_exchange_strong(none, getpid())) return;
   if (char path[1024]; syscall(SYS_getcwd, path, sizeof path) > 0)
     start_directory << path;
   else
     start_directory << '.';
-  pthread_atfork(close_fork_gate, open_fork_gate_in_parent, after_fork_in_child);
+  __register_atfork(close_fork_gate, open_fork_gate_in_parent, after_fork_in_child, nullptr);
   has_thread_end_key = pthread_key_create(&thread_end_key, release_chunks) == 0;
 }
 

@@ -60,7 +60,7 @@ wire::Id unwind_and_intern(const Entry& entry) {
   for (size_t i = stack.depth != 0 && stack.addresses[0] == return_address ? 1 : 0;
        i < stack.depth && known->checks < checks; ++i) {
     const uint64_t offset = stack.slots[i] - word(entry.frame);
-    if (offset > (1 << 20) || output_of(reinterpret_cast<void*>(stack.slots[i])) != stack.addresses[i]) break;
+    if (offset > (1 << 20) || KnownStack::address_at(stack.slots[i]) != stack.addresses[i]) break;
     known->expected[known->checks++] = {offset, stack.addresses[i]};
   }
   known->next = stacks_by_site.find(key);

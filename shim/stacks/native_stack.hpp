@@ -23,10 +23,14 @@ struct KnownStack {
     uint64_t address;
   } expected[kMostChecks];
 
+  static uint64_t address_at(uint64_t slot) {
+    return arch::return_address_in(*reinterpret_cast<const uint64_t*>(slot));
+  }
+
   // In order, so that each slot read belongs to a frame that has just been shown to exist.
   [[gnu::always_inline]] bool matches(const void* frame) const {
     for (uint32_t i = 0; i < checks; ++i) {
-      if (*reinterpret_cast<const uint64_t*>(word(frame) + expected[i].offset) != expected[i].address) return false;
+      if (address_at(word(frame) + expected[i].offset) != expected[i].address) return false;
     }
     return true;
   }

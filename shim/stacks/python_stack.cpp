@@ -4,6 +4,7 @@
 #include "shim/recording/definitions.hpp"
 #include "shim/recording/session.hpp"
 #include "tracer/format/hash.hpp"
+#include "tracer/inspect/python_lines.hpp"
 
 namespace gputrace::shim {
 
@@ -66,8 +67,10 @@ wire::Id python_frame_id(wire::Id caller, PyObject* code, int instruction_offset
   const PythonLayout& layout = *python.layout;
   const auto file = python_text<512>(field<PyObject*>(code, layout.code_file));
   const auto function = python_text<128>(field<PyObject*>(code, layout.code_name));
-  wire::PythonFrame frame{
-      {}, caller, text_id(file.view()), text_id(function.view()), python.line_at(code, instruction_offset)};
+  // Without a GIL, PyCode_Addr2Line may not be called from native code.
+  const int line = python_line(layout.minor, bytes_in(field<PyObject*>(code, layout.code_line_table)),
+                               field<int>(code, layout.code_first_line), instruction_offset);
+  wire::PythonFrame frame{{}, caller, text_id(file.view()), text_id(function.view()), line};
   if (const std::string_view source = cell_line(file.view(), frame.line); !source.empty())
     frame.source = text_id(source);
   return python_stacks.frames.find_or(hash_text(bytes_of(&frame)), [&] { return define(frame); });

@@ -9,7 +9,7 @@ add_library(fuzz_reports STATIC EXCLUDE_FROM_ALL reports.cpp)
 target_link_libraries(fuzz_reports PUBLIC commands)
 
 add_fuzzer(device_code inspect)
-add_fuzzer(python_lines commands)
+add_fuzzer(python_lines inspect)
 add_fuzzer(package commands)
 add_fuzzer(mask analyzers)
 add_fuzzer(dump fuzz_reports)

@@ -1,40 +1,13 @@
-# Halves the time that a sanitized build takes.
-
-function(leave_out target)
-  set_source_files_properties(${ARGN} TARGET_DIRECTORY ${target} PROPERTIES HEADER_FILE_ONLY ON)
-endfunction()
-
-# Only what reads input is sanitized.
+# Shortens a sanitized build: only what reads input is sanitized and optimised.
 get_target_property(sources commands SOURCES)
-list(FILTER sources EXCLUDE REGEX "/(report|html|profile)/[a-z_]+\\.cpp$|/(dump|export|saved_samples|saved_sighting|side_file|python_lines|binary|bytes|wheel)\\.cpp$")
-set_source_files_properties(${sources} TARGET_DIRECTORY commands PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=all")
-get_target_property(sources unit_tests SOURCES)
-list(FILTER sources EXCLUDE REGEX "/(input_test|parsing_test|writer_test|word_scan)\\.cpp$")
-leave_out(unit_tests ${sources})
-target_compile_options(unit_tests PRIVATE -O0 -fno-sanitize=fuzzer-no-link)
+list(FILTER sources INCLUDE REGEX "/(saved_samples|saved_sighting|side_file|binary|bytes|wheel|dump|export)\\.cpp$")
+set_source_files_properties(${sources} TARGET_DIRECTORY commands PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+foreach(folder commands attach run watch check)
+  set_source_files_properties("${PROJECT_BINARY_DIR}/tools/CMakeFiles/commands.dir/Unity/unity_${folder}_cxx.cxx"
+                              TARGET_DIRECTORY commands PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=all")
+endforeach()
 
-# The rules instantiate the same templates, so they are compiled in a few batches. Each has private functions of the
-# same names, which get a namespace of their own.
-set(batches 0 1 2)
-file(GLOB rules "${PROJECT_SOURCE_DIR}/analyzers/rules/*.cpp")
-foreach(rule ${rules})
-  file(READ "${rule}" text)
-  if(NOT text MATCHES "\n}  // namespace\n\nextern const Rule [^\n]*\n( [^\n]*\n)* +\\.check = check};\n\n}  // namespace gputrace\n$")
-    continue()
-  endif()
-  get_filename_component(name "${rule}" NAME_WE)
-  string(REPLACE "\nnamespace {\n" "\nnamespace { namespace ${name}_rule {\n" text "${text}")
-  string(REPLACE "\n}  // namespace\n" "\n}}\n" text "${text}")
-  string(REPLACE ".check = check}" ".check = ${name}_rule::check}" text "${text}")
-  list(POP_FRONT batches batch)
-  list(APPEND batches ${batch})
-  string(APPEND text_${batch} "#line 1 \"analyzers/rules/${name}.cpp\"\n${text}")
-  leave_out(analyzers "${rule}")
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${rule}")
-endforeach()
-foreach(batch ${batches})
-  set(path "${CMAKE_CURRENT_BINARY_DIR}/rules_${batch}.cpp")
-  file(WRITE "${path}.new" "${text_${batch}}")
-  file(COPY_FILE "${path}.new" "${path}" ONLY_IF_DIFFERENT)
-  target_sources(analyzers PRIVATE "${path}")
-endforeach()
+get_target_property(sources unit_tests SOURCES)
+list(FILTER sources INCLUDE REGEX "/(input_test|parsing_test|writer_test)\\.cpp$")
+set_target_properties(unit_tests PROPERTIES SOURCES "${sources}")
+target_compile_options(unit_tests PRIVATE -O0 -fno-sanitize=fuzzer-no-link)

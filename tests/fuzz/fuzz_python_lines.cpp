@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "tests/fuzz/require.hpp"
-#include "tools/attach/python_lines.hpp"
+#include "tracer/inspect/python_lines.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace gputrace;

@@ -50,14 +50,18 @@ program(extension_ptx library extension_ptx sim_cudart13)
 program(extension_private library extension sim_cudart13_static)
 
 # Against NVIDIA's own libraries, which get as far as they can without a GPU.
-program(faults_real_shared executable faults "${CUDA13_ROOT}/lib/libcudart.so.13")
-program(faults_real_static executable faults "${CUDA13_ROOT}/lib/libcudart_static.a" ${CMAKE_DL_LIBS} pthread rt)
+set(REAL_RUNTIME_FOLDER "${CUDA13_ROOT}/lib" CACHE PATH "Has NVIDIA's runtime for the processor that is built for")
+program(faults_real_shared executable faults "${REAL_RUNTIME_FOLDER}/libcudart.so.13")
+program(faults_real_static executable faults "${REAL_RUNTIME_FOLDER}/libcudart_static.a" ${CMAKE_DL_LIBS} pthread rt)
 
 # The same client against each major version of the runtime, loadable side by side.
 foreach(major 12 13)
   add_library(client${major} MODULE client.c)
   target_link_libraries(client${major} PRIVATE sim_cudart${major})
 endforeach()
+add_library(python_layout MODULE python_layout.cpp)
+target_link_libraries(python_layout PRIVATE inspect)
+
 add_library(next_user MODULE next_user.c)
 target_link_libraries(next_user PRIVATE ${CMAKE_DL_LIBS})
 
@@ -78,8 +82,10 @@ add_executable(helper harm/helper.c)
 target_link_libraries(helper PRIVATE sim_cudart13)
 add_library(thrower MODULE thrower.cpp)
 
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(fuse REQUIRED IMPORTED_TARGET fuse3)
-add_executable(slow_fs harm/slow_fs.c)
-target_compile_options(slow_fs PRIVATE -Wno-unused-parameter)
-target_link_libraries(slow_fs PRIVATE PkgConfig::fuse)
+if(NOT CMAKE_CROSSCOMPILING)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(fuse REQUIRED IMPORTED_TARGET fuse3)
+  add_executable(slow_fs harm/slow_fs.c)
+  target_compile_options(slow_fs PRIVATE -Wno-unused-parameter)
+  target_link_libraries(slow_fs PRIVATE PkgConfig::fuse)
+endif()

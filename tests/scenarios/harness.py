@@ -20,7 +20,8 @@ CACHE = Path(os.environ.get("GPUTRACE_CACHE", Path.home() / ".cache/gputrace"))
 SHIM = BUILD / "lib/libgputrace.so"
 GPUTRACE = BUILD / "bin/gputrace"
 PROGRAMS = BUILD / "programs"
-PYTHON = sys.executable
+# What the jobs run on. It differs from the tests' own for a build for another processor.
+PYTHON = os.environ.get("TEST_JOBS_PYTHON", sys.executable)
 BUSY_HOST = "--gpu A100:80:32:8 --held 0:15.6"
 PATIENCE = 240
 

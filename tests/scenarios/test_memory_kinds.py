@@ -49,3 +49,11 @@ def test_a_capture_that_began_unseen_does_not_hide_the_next(host):
     """
     preloaded(host, text, status=0)
     assert [event.get("captured") for event in host.events("--kind", "launch")] == [True]
+
+
+def test_an_integrated_gpu_whose_memory_nvml_does_not_know(host):
+    """As on DGX Spark."""
+    machine = "--gpu GB10:121:32 --integrated --held 0:20"
+    finding = preloaded(host, f"allocate()\nallocate({20 * GIB})", machine).first("out-of-memory", "the same RAM")
+    assert (finding["data"]["cause"], finding["data"]["total_bytes"]) == ("other-process", 32 * GIB)
+    assert finding["data"]["other_bytes"] == 20 * GIB

@@ -61,7 +61,7 @@ def test_the_magic_reports_on_its_own_kernel(host):
 
 @pytest.mark.large
 def test_the_magic_in_a_kernel_that_is_not_recorded(host):
-    variables = {"PYTHONPATH": ROOT / "tools/notebook", "PATH": GPUTRACE.parent}
+    variables = {"PYTHONPATH": ROOT / "tools/python", "PATH": GPUTRACE.parent}
     outputs = run_cells(host, "python3", "%load_ext gputrace", "%gputrace", "%gputrace explain deadlock", **variables)
     assert "gputrace kernel install" in outputs[1]
     assert "Example:" in outputs[2]

@@ -1,34 +1,96 @@
 """Call sites and exceptions on each supported CPython."""
 
 import itertools
+import json
 import subprocess
 
 import pytest
-from harness import CACHE, PYTHON, ROOT, SOURCES, marked_line
+from harness import CACHE, PROGRAMS, PYTHON, SOURCES, marked_line
 
-MINORS = range(9, 15)
+FREE_THREADED = ["3.13t", "3.14t"]
+VERSIONS = [*(f"3.{minor}" for minor in range(9, 16)), *FREE_THREADED]
 
 
-@pytest.fixture(params=[None, *(pytest.param(minor, marks=pytest.mark.matrix) for minor in MINORS)])
+@pytest.fixture(params=[None, *(pytest.param(version, marks=pytest.mark.matrix) for version in VERSIONS)])
 def python(request):
-    return CACHE / f"python3.{request.param}/bin/python" if request.param else PYTHON
+    return CACHE / f"python{request.param}/bin/python" if request.param else PYTHON
+
+
+PRINT_LAYOUT = """
+import ctypes, sys
+ctypes.CDLL(sys.argv[1]).print_layout(sys.version_info.minor, ctypes.pythonapi._PyRuntime)
+"""
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("minor", MINORS)
-@pytest.mark.parametrize(
-    ("program", "table"),
-    [
-        ("python_offsets.c", "tracer/inspect/python_layout.hpp"),
-        ("python_thread_offsets.c", "tools/attach/remote_python.cpp"),
-    ],
-    ids=["frames", "threads"],
-)
-def test_the_layout_tables_match_the_headers(tmp_path, minor, program, table):
-    headers = CACHE / f"python3.{minor}/include/python3.{minor}"
-    subprocess.run(["cc", f"-I{headers}", SOURCES / program, "-o", tmp_path / "offsets"], check=True)
-    offsets = subprocess.check_output([tmp_path / "offsets"], text=True).split()
-    assert f"{{{minor}, {', '.join(offsets)}}}" in (ROOT / table).read_text()
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_layout_matches_the_headers(tmp_path, version):
+    folder = CACHE / f"python{version}"
+    build = ["cc", f"-I{folder}/include/python{version}", SOURCES / "python_offsets.c", "-o", tmp_path / "offsets"]
+    subprocess.run(build, check=True)
+    used = subprocess.check_output([folder / "bin/python", "-c", PRINT_LAYOUT, PROGRAMS / "libpython_layout.so"])
+    assert used == subprocess.check_output([tmp_path / "offsets"])
+
+
+def test_attach_reads_each_threads_line(host, python):
+    script = host.script("""
+        import pathlib, threading, time, gpu
+        def doze(ready):
+            ready.wait()
+            time.sleep(600)  # at: doze
+        gpu.allocate()
+        ready = threading.Barrier(3, action=pathlib.Path("ready").touch)
+        for _ in range(2):
+            threading.Thread(target=doze, args=(ready,)).start()
+        doze(ready)
+    """)
+    job = host.start(python, script, preload=None)
+    host.wait_until((host.folder / "ready").exists)
+
+    def threads_at_the_line():
+        stacks = json.loads(host.tool("attach", "--format", "json", job.pid).stdout)["stacks"]
+        place = {"file": str(script), "line": marked_line(script, "at: doze"), "function": "doze", "language": "python"}
+        return sum(stack["threads"] for stack in stacks if place in stack["frames"])
+
+    assert any(threads_at_the_line() == 3 for _ in range(10))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("version", FREE_THREADED)
+def test_threads_without_a_gil_keep_their_lines_while_they_change_each_others_variables(host, version):
+    script = host.script("""
+        import sys, threading, time, traceback
+        from gpu import byref, c_void_p, cudart
+        class Holder: pass
+        items, table, holder, end = [], {}, Holder(), time.monotonic() + 4
+        def churn():
+            global replaced
+            while time.monotonic() < end:
+                items[:] = [Holder() for _ in range(40)]
+                table.clear(), table.update({str(key): Holder() for key in range(40)})
+                holder.part = replaced = [Holder()]
+        def fail():
+            raise ValueError(len([items, table, holder, replaced]))  # fault
+        def report():
+            while time.monotonic() < end:
+                try: fail()
+                except ValueError: traceback.format_exc()
+        def call():
+            for _ in range(50):
+                cudart.cudaMalloc(byref(c_void_p()), 1)  # at: one
+                cudart.cudaMalloc(byref(c_void_p()), 2)  # at: two
+        replaced = None
+        call()
+        threads = [threading.Thread(target=work) for work in (churn, churn, report, report, *[call] * 20)]
+        for thread in threads: thread.start()
+        for thread in threads: thread.join()
+        assert not sys._is_gil_enabled()
+    """)
+    host.run(CACHE / f"python{version}/bin/python", script, status=0, PYTHONMALLOC="mimalloc_debug")
+    lines = {(event["bytes"], event["location"]["line"]) for event in host.events("--kind", "allocate")}
+    assert lines == {(1, marked_line(script, "at: one")), (2, marked_line(script, "at: two"))}
+    raised_at = {event["location"]["line"] for event in host.events("--kind", "exception")}
+    assert raised_at == {marked_line(script, "# fault")}
 
 
 def test_call_sites(host, python):

@@ -7,9 +7,9 @@
 #include "analyzers/rules/shared/device_mask.hpp"
 #include "analyzers/sources/trace_view.hpp"
 #include "tests/unit/trace_builder.hpp"
-#include "tools/attach/python_lines.hpp"
 #include "tools/report/terminal.hpp"
 #include "tracer/inspect/device_code.hpp"
+#include "tracer/inspect/python_lines.hpp"
 #include "tracer/reader/limits.hpp"
 
 namespace gputrace {

@@ -11,6 +11,7 @@
 
 #include "tools/attach/address_space.hpp"
 #include "tools/attach/remote_call.hpp"
+#include "tracer/arch/stopped_thread.hpp"
 #include "tracer/inspect/injection.hpp"
 
 namespace gputrace {
@@ -131,6 +132,9 @@ class InjectedShim {
 
 void record_by_injection(const std::vector<Target>& workers, const std::string& shim, const std::string& run_id,
                          const std::string& cupti, std::optional<double> seconds) {
+  if (!arch::kCanDivert) {
+    throw InputError("--inject works only on x86-64. Attach without it, or start the job again under `gputrace run`");
+  }
   sigset_t endings, before;
   sigemptyset(&endings);
   for (const int signal : {SIGINT, SIGTERM}) sigaddset(&endings, signal);

@@ -1,25 +1,15 @@
 #include "tools/attach/remote_python.hpp"
 
+#include <array>
 #include <set>
 
-#include "tools/attach/python_lines.hpp"
 #include "tracer/arch/arch.hpp"
 #include "tracer/format/hash.hpp"
+#include "tracer/inspect/python_lines.hpp"
 #include "tracer/inspect/python_walker.hpp"
 
 namespace gputrace {
 namespace {
-
-// clang-format off
-constexpr PythonThreadLayout kThreadLayouts[] = {
-    {9, 40, 8, 8, 176, 40, 120},
-    {10, 40, 8, 8, 176, 40, 120},
-    {11, 48, 16, 8, 152, 72, 136},
-    {12, 48, 72, 8, 136, 68, 136},
-    {13, 640, 7344, 8, 152, 68, 136},
-    {14, 816, 7344, 8, 152, 68, 136},
-};
-// clang-format on
 
 // The memory may change under the reader, so every length and chain is bounded.
 constexpr size_t kMostThreads = 4096, kLongestText = 1024, kMostItems = 4096, kLargestTable = 1 << 20;
@@ -64,25 +54,21 @@ RemotePython::RemotePython(const std::vector<MappedFile>& files, const AddressSp
     const uint64_t version = space.symbol(file, "Py_Version");
     const int minor = version != 0 ? memory.value<uint8_t>(version + 2) : minor_in_name(file.path);
     code_type_ = space.symbol(file, "PyCode_Type");
-    // Free-threaded and reference-tracing builds have larger object headers.
-    if (memory.value(code_type_ + python_offset::kType) != space.symbol(file, "PyType_Type")) return;
-    for (const PythonThreadLayout& row : kThreadLayouts) {
-      if (row.minor == minor) threads_ = &row;
-    }
-    if (threads_ != nullptr) layout_ = python_layout(minor);
+    layout_ = python_layout(minor, memory.value<std::array<uint64_t, kPublishedWords>>(runtime_));
+    // A build that traces references has a larger object header.
+    if (layout_ && member(code_type_, python_offset::kType) != space.symbol(file, "PyType_Type")) layout_.reset();
     return;
   }
 }
 
 std::map<int, uint64_t> RemotePython::thread_states() const {
   std::map<int, uint64_t> states;
-  if (layout_ == nullptr) return states;
-  uint64_t state =
-      memory_.value(memory_.value(runtime_ + threads_->runtime_interpreter) + threads_->interpreter_threads);
+  if (!layout_) return states;
+  uint64_t state = memory_.value(memory_.value(runtime_ + layout_->runtime_interpreter) + layout_->interpreter_threads);
   // Newest first, and a thread that is being started briefly carries its creator's handle: so the last one wins.
   for (size_t count = 0; state != 0 && count < kMostThreads;
-       ++count, state = memory_.value(state + threads_->thread_next))
-    states[memory_.value<int>(memory_.value(state + threads_->thread_handle) + arch::kThreadIdInHandle)] = state;
+       ++count, state = memory_.value(state + layout_->thread_next))
+    states[memory_.value<int>(memory_.value(state + layout_->thread_handle) + arch::kThreadIdInHandle)] = state;
   return states;
 }
 
@@ -101,10 +87,11 @@ std::optional<Frame> RemotePython::resolve(const Position& position) const {
   if (!PythonWalker(memory_, *layout_, code_type_).is_program_code(code)) return std::nullopt;
   Frame frame{true, text(memory_.value(code + layout_->code_name)), text(memory_.value(code + layout_->code_file))};
 
-  const uint64_t table = memory_.value(code + threads_->code_line_table);
-  const size_t size = std::min<size_t>(memory_.value(table + python_offset::kSize), kLargestTable);
-  frame.line = python_line(layout_->minor, memory_.bytes(table + python_offset::kBytesData, size),
-                           memory_.value<int>(code + threads_->code_first_line), position.offset);
+  const uint64_t table = memory_.value(code + layout_->code_line_table);
+  const size_t size = std::min<size_t>(member(table, python_offset::kSize), kLargestTable);
+  frame.line =
+      python_line(layout_->minor, memory_.bytes(table + python_offset::kBytesData + layout_->header_growth, size),
+                  memory_.value<int>(code + layout_->code_first_line), position.offset);
   return frame;
 }
 
@@ -114,19 +101,19 @@ std::optional<SightedException> RemotePython::exception_in_flight(uint64_t threa
   const uint64_t exception = walker.exception_in_flight(thread_state);
   if (exception == 0) return std::nullopt;
   const auto name_of_type = [&](uint64_t object) {
-    const std::string bytes = memory_.bytes(memory_.value(memory_.value(object + kType) + kTypeName), 128);
+    const std::string bytes = memory_.bytes(member(member(object, kType), kTypeName), 128);
     return bytes.substr(0, bytes.find('\0'));
   };
   SightedException seen{name_of_type(exception)};
-  const uint64_t arguments = memory_.value(exception + kExceptionArguments);
-  const uint64_t first = memory_.value(arguments + kSize) != 0 ? memory_.value(arguments + layout_->tuple_items) : 0;
+  const uint64_t arguments = member(exception, kExceptionArguments);
+  const uint64_t first = member(arguments, kSize) != 0 ? memory_.value(arguments + layout_->tuple_items) : 0;
   if (walker.is_a(first, PythonFamily::kString)) seen.message = text(first);
   uint64_t entry = memory_.value(exception + layout_->exception_traceback);
   for (size_t depth = 0; depth < walker.kDeepest && name_of_type(entry) == "traceback"; ++depth) {
-    const uint64_t frame = walker.frame_of_object(memory_.value(entry + kTracebackFrame));
-    if (auto resolved = resolve({frame, walker.code_of(frame), memory_.value<int>(entry + kTracebackInstruction)}))
+    const uint64_t frame = walker.frame_of_object(member(entry, kTracebackFrame));
+    if (auto resolved = resolve({frame, walker.code_of(frame), static_cast<int>(member(entry, kTracebackInstruction))}))
       seen.traceback.insert(seen.traceback.begin(), std::move(*resolved));
-    entry = memory_.value(entry + kTracebackNext);
+    entry = member(entry, kTracebackNext);
   }
   return seen;
 }
@@ -135,9 +122,9 @@ uint64_t RemotePython::progress_fingerprint(uint64_t thread_state) const {
   uint64_t hash = 0;
   std::set<uint64_t> modules;
   for (const Position& position : positions(thread_state)) {
-    if (memory_.value(position.code + python_offset::kType) != code_type_) continue;
+    if (member(position.code, python_offset::kType) != code_type_) continue;
     const uint64_t names = memory_.value(position.code + layout_->code_local_names);
-    const size_t locals = std::min<size_t>(memory_.value(names + python_offset::kSize), kMostItems);
+    const size_t locals = std::min<size_t>(member(names, python_offset::kSize), kMostItems);
     hash = mix(mix(hash, position.code), position.offset);
     hash = hash_text(memory_.bytes(position.frame + layout_->frame_locals, locals * sizeof(uint64_t)), hash);
     if (const uint64_t globals = memory_.value(position.frame + layout_->frame_globals); modules.insert(globals).second)
@@ -148,9 +135,9 @@ uint64_t RemotePython::progress_fingerprint(uint64_t thread_state) const {
 
 // Bytes that differ once an entry has been set: the version tag, or from 3.11 the entries themselves.
 std::string RemotePython::dictionary_state(uint64_t dictionary) const {
-  constexpr int kVersionTag = 24, kKeys = 32, kLogIndexBytes = 9, kEntryCount = 24, kIndices = 32, kEntrySize = 16;
+  constexpr int kVersionTag = 24, kLogIndexBytes = 9, kEntryCount = 24, kIndices = 32, kEntrySize = 16;
   if (layout_->has_frame_objects_only()) return memory_.bytes(dictionary + kVersionTag, sizeof(uint64_t));
-  const uint64_t keys = memory_.value(dictionary + kKeys);
+  const uint64_t keys = member(dictionary, python_offset::kDictKeys);
   const uint64_t entries = keys + kIndices + (uint64_t{1} << (memory_.value<uint8_t>(keys + kLogIndexBytes) & 31));
   return memory_.bytes(entries, std::min<size_t>(memory_.value(keys + kEntryCount), kMostItems) * kEntrySize);
 }

@@ -8,18 +8,6 @@
 
 namespace gputrace {
 
-// What leads to other threads' frames and to lines, which the shim gets from the interpreter's functions.
-// tests/programs/python_thread_offsets.c prints these rows from each version's headers.
-struct PythonThreadLayout {
-  int minor;
-  uint16_t runtime_interpreter;
-  uint16_t interpreter_threads;
-  uint16_t thread_next;
-  uint16_t thread_handle;
-  uint16_t code_first_line;
-  uint16_t code_line_table;
-};
-
 struct SightedException {
   std::string type;
   std::string message;           // Its first argument, if that is a text.
@@ -39,7 +27,7 @@ class RemotePython {
   RemotePython(const Target& target, const AddressSpace& space, const RemoteMemory& memory)
       : RemotePython(target.files, space, memory) {}
 
-  bool is_unsupported() const { return runtime_ != 0 && layout_ == nullptr; }
+  bool is_unsupported() const { return runtime_ != 0 && !layout_; }
   // By thread id, as the process itself numbers its threads.
   std::map<int, uint64_t> thread_states() const;
   // Innermost first. Quick enough for a pause; names and lines can wait until after it.
@@ -52,14 +40,15 @@ class RemotePython {
   uint64_t progress_fingerprint(uint64_t thread_state) const;
 
  private:
+  // A word of an object, at one of python_offset.
+  uint64_t member(uint64_t object, int offset) const { return memory_.value(object + offset + layout_->header_growth); }
   std::string text(uint64_t string) const;
   std::string dictionary_state(uint64_t dictionary) const;
 
   const RemoteMemory& memory_;
   uint64_t runtime_ = 0;
   uint64_t code_type_ = 0;
-  const PythonLayout* layout_ = nullptr;
-  const PythonThreadLayout* threads_ = nullptr;
+  std::optional<PythonLayout> layout_;
 };
 
 }  // namespace gputrace

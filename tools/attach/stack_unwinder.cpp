@@ -4,6 +4,7 @@
 #include <gelf.h>
 #include <libunwind.h>
 
+#include "tracer/arch/arch.hpp"
 #include "tracer/arch/stopped_thread.hpp"
 #include "tracer/format/text.hpp"
 
@@ -138,7 +139,7 @@ std::vector<uint64_t> StackUnwinder::unwind(const ThreadCapture& capture) const 
     unw_word_t address = 0;
     if (unw_get_reg(&cursor, UNW_REG_IP, &address) != 0 || address == 0) break;
     const bool was_interrupted = unw_is_signal_frame(&cursor) > 0;
-    addresses.push_back(address + (was_interrupted ? 1 : 0));
+    addresses.push_back(arch::return_address_in(address) + (was_interrupted ? 1 : 0));
   }
   return addresses;
 }

@@ -38,7 +38,7 @@ bool read_blocked_position(int pid, int thread, ThreadCapture& capture) {
     const uint64_t word = parse_integer<uint64_t>(slice(take_until(words, ' '), 2), 16).value_or(0);
     capture.stack_pointer = std::exchange(capture.program_counter, word);
   }
-  return !call || survives_a_stop(*call);
+  return call ? survives_a_stop(*call) : arch::kCanRepeatCalls;
 }
 
 void read_registers(int thread, ThreadCapture& capture) {

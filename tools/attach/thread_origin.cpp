@@ -1,5 +1,7 @@
 #include "tools/attach/thread_origin.hpp"
 
+#include "tracer/arch/arch.hpp"
+
 namespace gputrace {
 
 ThreadOrigins::ThreadOrigins(const std::vector<MappedFile>& files, const AddressSpace& space,
@@ -27,8 +29,7 @@ uint64_t ThreadOrigins::origin_of(int thread, const std::vector<MappedFile>& fil
   if (id_offset_ == 0 || start_routine_offset_ == 0 || syscall(SYS_get_robust_list, thread, &list, &size) != 0)
     return 0;
   const uint64_t descriptor = list - kListAfterId - id_offset_;
-  // On x86-64, a descriptor starts with its own address.
-  if (memory_.value(descriptor) != descriptor) return 0;
+  if (arch::kDescriptorNamesItself && memory_.value(descriptor) != descriptor) return 0;
   const uint64_t routine = memory_.value(descriptor + start_routine_offset_);
   const MappedFile* file = file_at(files, routine);
   if (file == nullptr || !base_name(file->path).starts_with("libstdc++")) return routine;

@@ -35,6 +35,8 @@ inline constexpr Example kExamples[] = {
     {"memory", "gputrace memory --rank 0 job.pack", "only the GPUs of one rank"},
     {"diff", "gputrace diff monday.pack tuesday.pack", "what changed, the likeliest cause first"},
     {"diff", "gputrace diff good/ bad/", "the latest run of each folder"},
+    {"summary", "gputrace summary /shared/packs", "one row for each run, then what keeps failing"},
+    {"summary", "gputrace summary --format json runs/", "the same for a script"},
     {"check", "gputrace check", "the active environment, on this machine"},
     {"check", "gputrace check --gpu \"RTX 5090\" --driver 570", "on another machine"},
     {"check", "gputrace check --gpu V100,A100,sm_90 kernels.whl", "a wheel, on each of three GPUs"},

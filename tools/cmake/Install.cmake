@@ -23,11 +23,14 @@ if(SKBUILD)
   install(CODE "file(COPY_FILE \"${SKBUILD_SCRIPTS_DIR}/gputrace\" \"${SKBUILD_SCRIPTS_DIR}/gputrace-report\")")
   # `pip install --target` drops lib/.
   install(TARGETS gputrace_shim LIBRARY DESTINATION libexec/gputrace)
-  install(FILES notebook/gputrace.py DESTINATION "${SKBUILD_PLATLIB_DIR}")
+  install(DIRECTORY python/gputrace DESTINATION "${SKBUILD_PLATLIB_DIR}" PATTERN __pycache__ EXCLUDE)
 else()
   install(TARGETS gputrace RUNTIME DESTINATION bin)
   install(FILES "${CMAKE_BINARY_DIR}/bin/gputrace-report" DESTINATION bin)
 endif()
+
+install(DIRECTORY slurm DESTINATION share/gputrace USE_SOURCE_PERMISSIONS)
+install(DIRECTORY kubernetes/ DESTINATION share/gputrace)
 
 # A bare LD_PRELOAD=libgputrace.so is found through the loader's cache, so refresh that if it covers this folder.
 if(NOT SKBUILD)

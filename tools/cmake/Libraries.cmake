@@ -8,9 +8,9 @@ if(SKBUILD)
 else()
   set(default_source system)
 endif()
-set(GPUTRACE_LIBRARIES ${default_source} CACHE STRING "Where libraries come from: system, conda-forge, or auto for either")
-if(NOT GPUTRACE_LIBRARIES MATCHES "^(system|conda-forge|auto)$")
-  message(FATAL_ERROR "GPUTRACE_LIBRARIES is '${GPUTRACE_LIBRARIES}'; it must be system, conda-forge or auto.")
+set(GPUTRACE_LIBRARIES ${default_source} CACHE STRING "Where libraries come from: system, conda-forge, auto for either, or debian to ship copies of the system's")
+if(NOT GPUTRACE_LIBRARIES MATCHES "^(system|conda-forge|auto|debian)$")
+  message(FATAL_ERROR "GPUTRACE_LIBRARIES is '${GPUTRACE_LIBRARIES}'; it must be system, conda-forge, auto or debian.")
 endif()
 
 string(CONCAT how_to_install
@@ -64,6 +64,9 @@ endforeach()
 # C++ exceptions use, and must come after libgcc. LLVM's library of the same name has no such part.
 set(remote_unwind unwind-${CMAKE_SYSTEM_PROCESSOR})
 
+set(shipped_libraries libdw.so.1 libelf.so.1 lib${remote_unwind}.so.8 libunwind.so.8 libzstd.so.1 liblz4.so.1 libz.so.1
+                      liblzma.so.5 libbz2.so.1.0)
+
 set(missing "")
 if(NOT GPUTRACE_LIBRARIES STREQUAL conda-forge)
   find_cxx_library(fmt fmt::fmt fmt/core.h "fmt::format(\"{}\", 1).empty()")
@@ -75,11 +78,14 @@ if(NOT GPUTRACE_LIBRARIES STREQUAL conda-forge)
   find_c_library(lz4 lz4.h "LZ4_versionNumber()" lz4)
   find_c_library(zlib zlib.h "*zlibVersion()" z)
   if(NOT missing)
+    if(GPUTRACE_LIBRARIES STREQUAL debian)
+      include("${CMAKE_CURRENT_LIST_DIR}/DebianLibraries.cmake")
+    endif()
     return()
   endif()
   list(JOIN missing ", " missing)
   set(missing "These libraries are missing or unusable: ${missing}. ")
-  if(GPUTRACE_LIBRARIES STREQUAL system)
+  if(NOT GPUTRACE_LIBRARIES STREQUAL auto)
     message(FATAL_ERROR "${missing}${how_to_install}")
   endif()
 endif()
@@ -113,8 +119,7 @@ use_fetched(zlib "${fetched}/lib/libz.so")
 
 # elfutils is under the LGPL, so it ships unchanged and replaceable. The libraries find each other through $ORIGIN,
 # and have a folder of their own, so that no job picks them up.
-foreach(name libdw.so.1 libelf.so.1 lib${remote_unwind}.so.8 libunwind.so.8 libzstd.so.1 liblz4.so.1 libz.so.1
-        liblzma.so.5 libbz2.so.1.0)
+foreach(name IN LISTS shipped_libraries)
   file(REAL_PATH "${fetched}/lib/${name}" file)
   install(PROGRAMS "${file}" DESTINATION libexec/gputrace RENAME ${name})
 endforeach()

@@ -56,6 +56,9 @@ struct PackOptions {
   Choice choice;
   std::string output;
   bool redact = false;
+  bool all_runs = false;
+  bool removes = false;
+  std::string slurm_output;
 };
 int pack_command(const PackOptions& options);
 // Returns the file's name and what it holds, in words. With `per_node`, the name has this host's in it.

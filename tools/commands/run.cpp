@@ -66,7 +66,7 @@ int accompany(ProcessId job, const RunOptions& options, const std::string& run, 
   if (record.is_unsaved() && has_traces(choice)) record.save();
   record.finish();
   if (watcher.has_ended_job()) return kTimedOut;
-  report_if_wrong(run, status != 0, lookout.finish());
+  report_if_wrong(run, options.command, status != 0, lookout.finish());
   return status;
 }
 

@@ -8,8 +8,10 @@ import rattler
 
 
 async def install(folder: str, specs: list[str]) -> None:
-    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
-    await rattler.install(records, folder, show_progress=False)
+    platform = rattler.Platform(os.environ.get("CONDA_SUBDIR") or str(rattler.Platform.current()))  # type: ignore[arg-type]
+    system = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], specs, platforms=[platform, "noarch"], virtual_packages=system)
+    await rattler.install(records, folder, platform=platform, show_progress=False)
 
 
 if __name__ == "__main__":

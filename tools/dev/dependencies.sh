@@ -14,9 +14,14 @@ need_system_packages() {
     say "this is not Debian or Ubuntu; assuming that you have the equivalents of: $*"
     return
   fi
-  local package missing=() as_root=()
+  local package states wanted native missing=() as_root=()
+  native=$(dpkg --print-architecture)
   for package; do
-    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+    # A library may be there for another architecture too.
+    states=$(dpkg-query -W -f '${Architecture}=${db:Status-Status} ' "$package" 2>/dev/null) || true
+    wanted=$native
+    [[ $package != *:* ]] || wanted=${package#*:}
+    [[ $states == *"$wanted=installed"* || $states == *all=installed* ]] || missing+=("$package")
   done
   ((${#missing[@]})) || return 0
   if ((EUID != 0)); then
@@ -65,7 +70,7 @@ need_build_tools() {
 }
 
 need_test_tools() {
-  need_system_packages openmpi-bin git hostname python3-dev fuse3 zsh fish libjemalloc2 iproute2
+  need_system_packages openmpi-bin git hostname python3-dev fuse3 zsh fish libjemalloc2 iproute2 musl-tools
   need_python_packages checks tests/requirements/checks.txt "pytest, ruff and mypy"
   need_python_packages cuda11 tools/dev/cuda11.txt "NVIDIA's CUDA 11 runtime (1 MB)" --no-deps
 }
@@ -98,8 +103,11 @@ need_matrix() {
     "libpython$(/usr/bin/python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')-testsuite"
   need_python_packages torch12 tests/requirements/torch12.txt "PyTorch for CUDA 12 (4 GB)"
   local minor
-  for minor in 9 10 11 12 13 14; do
+  for minor in 9 10 11 12 13 14 15; do
     need_conda_packages "python3.$minor" "python 3.$minor.*" "python_abi 3.$minor.* *_cp3$minor"
+  done
+  for minor in 13 14; do
+    need_conda_packages "python3.${minor}t" "python 3.$minor.*" "python_abi 3.$minor.* *_cp3${minor}t"
   done
   need_conda_packages driver575 "cuda-compat-impl 575.*"
   need_conda_packages driver595 "cuda-compat-impl 595.*"
@@ -109,17 +117,40 @@ need_matrix() {
   need_deepspeed_and_ray
 }
 
+# Debian's cross compiler, and its arm64 libraries beside this machine's own.
+need_aarch64_compiler() {
+  [[ $(dpkg --print-foreign-architectures) == *arm64* ]] ||
+    dpkg --add-architecture arm64 || die "ask an administrator to run: dpkg --add-architecture arm64"
+  need_system_packages g++-aarch64-linux-gnu libcli11-dev nlohmann-json3-dev \
+    {libfmt-dev,libdw-dev,libzstd-dev,liblz4-dev,zlib1g-dev,libunwind-dev,libgtest-dev,libstdc++6}:arm64
+}
+
+need_aarch64_tests() {
+  need_aarch64_compiler
+  need_system_packages qemu-user-static
+  CONDA_SUBDIR=linux-aarch64 need_conda_packages aarch64/python "python 3.14.*" "python_abi 3.14.* *_cp314"
+  [[ -d $cache/aarch64/cuda13 ]] || "$cache/checks/bin/pip" install --quiet --no-deps --target "$cache/aarch64/cuda13" \
+    --platform manylinux2014_aarch64 "$(grep cuda-runtime "$root/tools/dev/cuda13.txt")"
+}
+
+need_clusters() {
+  need_system_packages slurm-wlm munge pdsh debootstrap gcc-i686-linux-gnu libc6-dev-i386-cross libc6-i386
+  need_conda_packages apptainer "apptainer 1.4.*"
+}
+
 need_dist_tools() {
   need_system_packages cmake ninja-build ccache git python3 python3-venv
   need_python_packages checks tests/requirements/checks.txt "pytest, ruff and mypy"
   need_python_packages dist tools/dev/dist.txt "auditwheel"
-  need_conda_packages portable_compiler "gxx_linux-64 14.*" "sysroot_linux-64 2.28.*"
+  local platform=linux-64
+  [[ $(uname -m) != aarch64 ]] || platform=linux-aarch64
+  need_conda_packages portable_compiler "gxx_$platform 14.*" "sysroot_$platform 2.28.*"
 }
 
 need_sanitizers() {
   need_system_packages clang
   # Older releases have the runtimes in clang's own package.
-  [[ -f $(clang -print-file-name=libclang_rt.fuzzer-x86_64.a) ]] || need_system_packages libclang-rt-dev
+  [[ -f $(clang -print-file-name="libclang_rt.fuzzer-$(uname -m).a") ]] || need_system_packages libclang-rt-dev
 }
 
 need_benchmark_tools() {

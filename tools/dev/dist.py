@@ -1,4 +1,8 @@
-"""Builds a wheel and a tarball that need only glibc 2.28: dist.py CACHE OUTPUT_FOLDER"""
+"""Builds a wheel and a tarball: dist.py CACHE OUTPUT_FOLDER PROCESSOR
+
+For this machine's processor they need only glibc 2.28. For AArch64 on another, they have Debian's libraries, and need
+the glibc that those do.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ def fill_wheelhouse(folder: Path) -> None:
         stamp.write_text(wanted)
 
 
-def build_variables(cache: Path, scratch: Path) -> dict[str, str]:
+def own_compiler(cache: Path, scratch: Path) -> dict[str, str]:
     tools = cache / "portable_compiler/bin" / f"{platform.machine()}-conda-linux-gnu"
     # conda's own specs would write the compiler's folder into every binary's library path.
     specs = scratch / "specs"
@@ -47,29 +51,41 @@ def build_variables(cache: Path, scratch: Path) -> dict[str, str]:
         "LDFLAGS": f"-specs={specs}",
         "CC": f"{tools}-gcc",
         "CXX": f"{tools}-g++",
+        "GPUTRACE_LIBRARIES": "conda-forge",
+    }
+
+
+def build_variables(cache: Path, scratch: Path, is_cross: bool = False) -> dict[str, str]:
+    cross_compiler = {
+        "CMAKE_TOOLCHAIN_FILE": str(ROOT / "tools/cmake/Aarch64.cmake"),
+        "GPUTRACE_LIBRARIES": "debian",
+        "_PYTHON_HOST_PLATFORM": "linux-aarch64",
+    }
+    return {
+        **(cross_compiler if is_cross else own_compiler(cache, scratch)),
         "CMAKE_C_COMPILER_LAUNCHER": "ccache",
         "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
         "CCACHE_DIR": str(cache / "ccache"),
         "CCACHE_BASEDIR": str(ROOT),
         "CCACHE_NOHASHDIR": "1",
         "GPUTRACE_CACHE": str(cache),
-        "GPUTRACE_LIBRARIES": "conda-forge",
         "PIP_NO_INDEX": "1",
         "PIP_FIND_LINKS": str(cache / "wheelhouse"),
     }
 
 
-def audit(wheel: Path) -> None:
+def glibc_minor_needed(wheel: Path, is_cross: bool) -> int:
     verdict = " ".join(run("auditwheel", "show", wheel).split())
     tag = re.search(r'is consistent with the following platform tag: "manylinux_2_(\d+)_', verdict)
-    if tag is None or int(tag[1]) > OLDEST_GLIBC_MINOR:
+    if tag is None or (int(tag[1]) > OLDEST_GLIBC_MINOR and not is_cross):
         sys.exit(f"dist: the wheel needs more than glibc 2.{OLDEST_GLIBC_MINOR}. auditwheel says: {verdict}")
+    return max(int(tag[1]), OLDEST_GLIBC_MINOR)
 
 
-def write_tarball(wheel: Path, output: Path) -> Path:
+def write_tarball(wheel: Path, output: Path, processor: str) -> Path:
     """Holds the very files of the wheel, laid out as pip would."""
     release = "-".join(wheel.name.split("-")[:2])
-    tarball = output / f"{release}-linux-{platform.machine()}.tar.gz"
+    tarball = output / f"{release}-linux-{processor}.tar.gz"
     with zipfile.ZipFile(wheel) as source, tarfile.open(tarball, "w:gz") as archive:
         for entry in source.infolist():
             place = re.fullmatch(rf"{re.escape(release)}\.data/(scripts|data)/(.*[^/])", entry.filename)
@@ -87,26 +103,26 @@ def write_tarball(wheel: Path, output: Path) -> Path:
     return tarball
 
 
-def main(cache: Path, output: Path) -> None:
+def main(cache: Path, output: Path, processor: str) -> None:
+    is_cross = processor != platform.machine()
     fill_wheelhouse(cache / "wheelhouse")
     # An activated conda environment's flags would tie the result to that environment.
     inherited = {name: value for name, value in os.environ.items() if not name.endswith("FLAGS")}
     # CMake remembers the compiler of an earlier `pip install .`.
     shutil.rmtree(ROOT / "build-wheel", ignore_errors=True)
     with tempfile.TemporaryDirectory() as scratch:
-        variables = inherited | build_variables(cache, Path(scratch))
+        variables = inherited | build_variables(cache, Path(scratch), is_cross)
         run("pip", "wheel", "--no-deps", "--wheel-dir", scratch, ROOT, environment=variables)
         (built,) = Path(scratch).glob("*.whl")
-        audit(built)
-        tag = f"manylinux_2_{OLDEST_GLIBC_MINOR}_{platform.machine()}"
+        tag = f"manylinux_2_{glibc_minor_needed(built, is_cross)}_{processor}"
         run("wheel", "tags", "--remove", "--platform-tag", tag, built)
         (tagged,) = Path(scratch).glob("*.whl")
         shutil.rmtree(output, ignore_errors=True)
         output.mkdir(parents=True)
         wheel = Path(shutil.move(tagged, output))
-    for path in (wheel, write_tarball(wheel, output)):
+    for path in (wheel, write_tarball(wheel, output, processor)):
         print(f"wrote {path}: {path.stat().st_size / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

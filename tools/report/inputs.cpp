@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "analyzers/describe/ranks.hpp"
+#include "analyzers/knowledge/launchers.hpp"
 #include "analyzers/sources/untraced.hpp"
 #include "tools/report/terminal.hpp"
 #include "tracer/reader/gzip.hpp"
@@ -192,11 +193,11 @@ std::optional<Gap> gap_of_untraced(const Job& job, Ending ending) {
   std::string who = job.has_traces() ? names_of(untraced) + ": " : "";
   const bool has_dumps = std::ranges::any_of(untraced, [](const Process* one) { return one->provenance.has_dump; });
   if (ending == Ending::kHung && !has_dumps) who += "if the job left Flight Recorder dumps, give those too; ";
-  return Gap{"untraced", ranks_of(untraced),
-             who +
-                 "logs and dumps show less than a trace; next time, start the job on each node as "
-                 "`gputrace run -- YOUR COMMAND`",
-             ending != Ending::kSucceeded};
+  who +=
+      "logs and dumps show less than a trace; next time, start the job on each node as `gputrace run -- YOUR COMMAND`";
+  if (const std::string_view recipe = recipe_for_job(job); !recipe.empty())
+    who += fmt::format(". Note that {}", recipe);
+  return Gap{"untraced", ranks_of(untraced), who, ending != Ending::kSucceeded};
 }
 
 }  // namespace gputrace

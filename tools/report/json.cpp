@@ -173,10 +173,8 @@ Json location_json(const Process& process, const std::optional<Frame>& frame, Lo
 Json document_head() { return {{"schema", kSchema}, {"tool_version", GPUTRACE_VERSION}}; }
 
 Json document_json(const Verdict& verdict, const Json& subject, Locator* locator, bool full_stacks) {
-  std::string_view name = verdict.is_inconclusive() ? "inconclusive" : "clean";
-  if (verdict.has_problems()) name = "findings";
   Json document = document_head();
-  document["verdict"] = name;
+  document["verdict"] = verdict.verdict_name();
   document.update(subject);
   document["findings"] = Json::array();
   for (const Finding& finding : verdict.findings)

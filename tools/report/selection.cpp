@@ -8,6 +8,7 @@
 #include "analyzers/describe/words.hpp"
 #include "tools/report/terminal.hpp"
 #include "tracer/reader/pack.hpp"
+#include "tracer/writer/settings.hpp"
 
 namespace gputrace {
 namespace {
@@ -77,8 +78,24 @@ bool was_singled_out(const Run& run) {
 
 }  // namespace
 
+std::filesystem::path trace_folder() {
+  // The working folder stays ".", as the user would write it.
+  const std::string pattern(output_pattern(".").view());
+  const std::string_view output = pattern.starts_with("./") ? slice(pattern, 2) : std::string_view(pattern);
+  const std::filesystem::path fixed(slice(output, 0, output.find('%')));
+  std::error_code error;
+  // Asked only in doubt, since its file system may have stalled.
+  const bool is_folder =
+      !contains(output, "%") && !output.ends_with('/') && std::filesystem::is_directory(fixed, error);
+  const std::filesystem::path folder = is_folder ? fixed : fixed.parent_path();
+  return folder.empty() ? "." : folder;
+}
+
 Catalogue catalogue_of(const Choice& choice) {
-  return find_traces(choice.paths.empty() ? std::vector<std::string>{"trace.bin"} : choice.paths);
+  if (!choice.paths.empty()) return find_traces(choice.paths);
+  std::error_code error;
+  const bool is_elsewhere = !setting("GPUTRACE_OUTPUT").empty() && !std::filesystem::exists("trace.bin", error);
+  return find_traces({is_elsewhere && trace_folder() != "." ? trace_folder().native() : "trace.bin"});
 }
 
 Selection select(const Choice& choice) {
@@ -109,6 +126,13 @@ Selection select(const Choice& choice) {
   return selection;
 }
 
+Selection selection_of(const Run& run, int attempt) {
+  Selection selection{
+      .run = run.id, .started_ns = run.started_ns, .attempts = run.attempts(), .all_sources = run.sources};
+  choose_attempt(selection, attempt);
+  return selection;
+}
+
 Selection with_attempt(const Selection& selection, int attempt) {
   Selection other = selection;
   other.logs.clear();
@@ -129,8 +153,12 @@ std::vector<std::string> read_in_parallel(std::string_view activity, const std::
   std::exception_ptr failure;
   std::mutex mutex;
   std::atomic<size_t> next = 0;
+  // Work that is itself one of many gets no threads or progress line of its own.
+  static thread_local bool is_at_work = false;
+  const bool is_nested = is_at_work;
   ProgressLine progress(activity, paths.size());
   const auto work = [&] {
+    is_at_work = true;
     for (size_t index = 0; (index = next++) < paths.size();) {
       std::string problem;
       try {
@@ -146,13 +174,15 @@ std::vector<std::string> read_in_parallel(std::string_view activity, const std::
       }
       const std::lock_guard lock(mutex);
       if (!problem.empty()) problems[index] = problem;
-      progress.show(index + 1);
+      if (!is_nested) progress.show(index + 1);
     }
+    is_at_work = is_nested;
   };
   {
     std::vector<std::jthread> helpers;
     try {
-      for (size_t i = 1; i < std::min<size_t>({std::thread::hardware_concurrency(), paths.size(), 8}); ++i)
+      for (size_t i = 1; !is_nested && i < std::min<size_t>({std::thread::hardware_concurrency(), paths.size(), 8});
+           ++i)
         helpers.emplace_back(work);
     } catch (const std::system_error&) {
       // A limit on processes or memory leaves the work to fewer threads.

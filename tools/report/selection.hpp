@@ -1,6 +1,8 @@
 // Which run and attempt a command is about, and reading its traces.
 #pragma once
 
+#include <filesystem>
+
 #include "tracer/reader/catalogue.hpp"
 
 namespace gputrace {
@@ -27,10 +29,13 @@ struct Selection {
   std::string newer_probe;      // The id of a run that was passed over, because it did no GPU work.
 };
 
+// The folder above the first placeholder in GPUTRACE_OUTPUT, which holds all processes' traces.
+std::filesystem::path trace_folder();
 Catalogue catalogue_of(const Choice& choice);
 // The run of the files that were named, or else the newest that is no probe; and likewise its attempt. Throws
 // InputError.
 Selection select(const Choice& choice);
+Selection selection_of(const Run& run, int attempt);
 // Another attempt of the same run. Throws InputError unless it is one of `selection.attempts`.
 Selection with_attempt(const Selection& selection, int attempt);
 

@@ -18,6 +18,11 @@ size_t Verdict::count(Severity severity) const {
 
 bool Verdict::is_inconclusive() const { return !has_problems() && std::ranges::any_of(gaps, &Gap::is_decisive); }
 
+std::string_view Verdict::verdict_name() const {
+  if (has_problems()) return "findings";
+  return is_inconclusive() ? "inconclusive" : "clean";
+}
+
 const Finding* Verdict::first_problem() const {
   return has_problems() ? &*std::ranges::find(findings, false, &Finding::suppressed) : nullptr;
 }

@@ -15,6 +15,8 @@ struct Verdict {
   size_t count(Severity severity) const;
   bool has_problems() const { return count(Severity::kError) + count(Severity::kWarning) != 0; }
   bool is_inconclusive() const;
+  // "findings", "inconclusive" or "clean"
+  std::string_view verdict_name() const;
   // The error or warning to look at first; null if there is none.
   const Finding* first_problem() const;
   // `fail_on` is "error", "warning" or "never".

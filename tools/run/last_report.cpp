@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "analyzers/knowledge/launchers.hpp"
 #include "tools/check/this_machine.hpp"
 #include "tools/report/report.hpp"
 #include "tools/report/terminal.hpp"
@@ -44,18 +45,6 @@ void explain_missing_trace(const fs::path& folder) {
 
 }  // namespace
 
-fs::path trace_folder() {
-  // The working folder stays ".", as the user would write it.
-  const std::string pattern(output_pattern(".").view());
-  const std::string_view output = pattern.starts_with("./") ? slice(pattern, 2) : std::string_view(pattern);
-  const fs::path fixed(slice(output, 0, output.find('%')));
-  std::error_code error;
-  // Asked only in doubt, since its file system may have stalled.
-  const bool is_folder = !contains(output, "%") && !output.ends_with('/') && fs::is_directory(fixed, error);
-  const fs::path folder = is_folder ? fixed : fixed.parent_path();
-  return folder.empty() ? "." : folder;
-}
-
 bool is_first_to_report(const fs::path& folder, const std::string& subject) {
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
@@ -73,7 +62,8 @@ bool is_first_to_report(const fs::path& folder, const std::string& subject) {
 
 bool is_one_of_many(const wire::Identity& self) { return self.world_size > 1 && self.rank >= 0; }
 
-void report_if_wrong(const std::string& run, bool failed, const std::optional<CpuOnlyBuild>& cpu_only) {
+void report_if_wrong(const std::string& run, std::span<const std::string> command, bool failed,
+                     const std::optional<CpuOnlyBuild>& cpu_only) {
   wire::Identity self{};
   identify_rank(self);
   const bool one_of_many = is_one_of_many(self);
@@ -89,7 +79,10 @@ void report_if_wrong(const std::string& run, bool failed, const std::optional<Cp
     if (!report->has_problems() || (one_of_many && !failed && !is_first_to_report(folder, run))) return;
     fputs(fmt::format("\n{}", render_text(*report, wants_colour(STDERR_FILENO))).c_str(), stderr);
   } catch (const InputError&) {
-    if (!recording_disabled() && !note_cpu_only(cpu_only) && failed && !one_of_many) explain_missing_trace(folder);
+    if (recording_disabled() || note_cpu_only(cpu_only) || one_of_many) return;
+    if (failed) explain_missing_trace(folder);
+    if (const std::string_view recipe = recipe_for_command(command); !recipe.empty())
+      fputs(fmt::format("gputrace: nothing was recorded here. Note that {}\n", recipe).c_str(), stderr);
   }
 }
 

@@ -10,9 +10,6 @@
 
 namespace gputrace {
 
-// The folder above the first placeholder in GPUTRACE_OUTPUT, which holds all processes' traces.
-std::filesystem::path trace_folder();
-
 // Whether each rank has a `gputrace run` of its own.
 bool is_one_of_many(const wire::Identity& self);
 
@@ -20,6 +17,7 @@ bool is_one_of_many(const wire::Identity& self);
 bool is_first_to_report(const std::filesystem::path& folder, const std::string& subject);
 
 // With one `gputrace run` for each rank, the first whose command fails reports; if none does, rank 0's.
-void report_if_wrong(const std::string& run, bool failed, const std::optional<CpuOnlyBuild>& cpu_only);
+void report_if_wrong(const std::string& run, std::span<const std::string> command, bool failed,
+                     const std::optional<CpuOnlyBuild>& cpu_only);
 
 }  // namespace gputrace

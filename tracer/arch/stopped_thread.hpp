@@ -14,6 +14,17 @@ inline constexpr int kStackPointerRegister = 7, kProgramCounterRegister = 16, kR
 inline constexpr std::string_view kSigreturnCode("\x48\xc7\xc0\x0f\x00\x00\x00\x0f\x05", 9);
 // The line of /proc/PID/status that lists a shadow stack, and the word for it.
 inline constexpr std::string_view kThreadFeatures = "x86_Thread_features", kShadowStack = "shstk";
+// Whether divert() has been written for this processor.
+inline constexpr bool kCanDivert = true;
+// Whether repeat_broken_call() can. If not, stopping a thread that runs might make its next system call fail.
+inline constexpr bool kCanRepeatCalls = true;
+
+#elif defined(__aarch64__)
+
+inline constexpr int kStackPointerRegister = 31, kProgramCounterRegister = 32, kRegisterCount = 33;
+inline constexpr std::string_view kSigreturnCode, kThreadFeatures, kShadowStack;
+inline constexpr bool kCanDivert = false, kCanRepeatCalls = false;
+
 #endif
 
 struct Registers {

@@ -14,6 +14,10 @@
 
 #include "tracer/inspect/small_file.hpp"
 
+// See shim/base/glibc.hpp.
+#pragma weak gnu_get_libc_version
+#pragma weak _r_debug
+
 namespace gputrace {
 namespace {
 

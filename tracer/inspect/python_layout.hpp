@@ -1,8 +1,9 @@
-// Where CPython keeps what a stack walk needs, for 64-bit builds with the GIL.
-// tests/programs/python_offsets.c prints these rows from each version's headers.
+// Where a 64-bit CPython keeps what gputrace reads. tests/programs/python_offsets.c checks it against the headers.
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <span>
 
 namespace gputrace {
 
@@ -21,6 +22,8 @@ struct PythonLayout {
   uint16_t code_file;
   uint16_t code_name;
   uint16_t code_global_names;
+  uint16_t code_first_line;
+  uint16_t code_line_table;
   uint16_t ascii_data;
   uint16_t compact_data;
   uint16_t tuple_items;
@@ -28,39 +31,44 @@ struct PythonLayout {
   uint16_t handling_exception;
   uint16_t handling_previous;
   uint16_t exception_traceback;
+  // These lead from the runtime to all threads, for a reader in another process.
+  uint16_t runtime_interpreter;
+  uint16_t interpreter_threads;
+  uint16_t thread_next;
+  uint16_t thread_handle;
+  // The rest are for free-threaded builds.
+  uint16_t header_growth = 0;  // Their objects start with a larger header, which moves every python_offset.
+  uint16_t string_kind_bit = 2;
+  uint16_t frame_copy_index = 0;  // From 3.14, each thread runs its own copy of a function's instructions.
+  uint16_t code_copies = 0;
 
   constexpr bool has_cframe() const { return minor == 11 || minor == 12; }
   constexpr bool has_frame_objects_only() const { return minor <= 10; }
+  constexpr bool is_free_threaded() const { return header_growth != 0; }
 };
 
-inline constexpr PythonLayout kPythonLayouts[] = {
-    {9, 24, 0, 24, 32, 104, 48, 360, 0, 0, 72, 104, 112, 64, 48, 72, 24, 144, 8, 24, 32},
-    {10, 24, 0, 24, 32, 96, 48, 352, 0, 0, 72, 104, 112, 64, 48, 72, 24, 144, 8, 24, 32},
-    {11, 56, 8, 48, 32, 56, 8, 72, 24, 184, 96, 112, 120, 32, 48, 72, 24, 120, 0, 8, 40},
-    {12, 56, 0, 8, 0, 56, 24, 72, 24, 192, 96, 112, 120, 32, 40, 56, 24, 104, 0, 8, 40},
-    {13, 72, 0, 8, 0, 56, 24, 72, 24, 200, 96, 112, 120, 32, 40, 56, 24, 120, 0, 8, 40},
-    {14, 72, 0, 8, 0, 56, 24, 80, 24, 208, 96, 112, 120, 32, 40, 56, 32, 120, 0, 8, 40},
-};
+// From 3.13, the variable _PyRuntime starts with a table of offsets for debuggers. This many words of it are read.
+inline constexpr size_t kPublishedWords = 96;
 
-constexpr const PythonLayout* python_layout(int minor) {
-  for (const PythonLayout& layout : kPythonLayouts) {
-    if (layout.minor == minor) return &layout;
-  }
-  return nullptr;
-}
+// Empty for a version or a build that gputrace does not know. `published` is the start of _PyRuntime.
+std::optional<PythonLayout> python_layout(int minor, std::span<const uint64_t, kPublishedWords> published);
 
-// The same in all of these versions.
+// Fields of objects. They are the same in all versions, but for `header_growth`.
 namespace python_offset {
 inline constexpr int kType = 8;
-inline constexpr int kSize = 16;  // Of a tuple, list, bytes or str.
-inline constexpr int kTypeName = 24;
+inline constexpr int kSize = 16;  // Of a tuple, list, bytes, str or code object.
+inline constexpr int kCellContent = 16;
+inline constexpr int kSetSize = 24;
 inline constexpr int kListItems = 24;
 inline constexpr int kStringState = 32;
 inline constexpr int kBytesData = 32;
+inline constexpr int kDictKeys = 32;
 inline constexpr int kTracebackNext = 16;
 inline constexpr int kTracebackFrame = 24;
 inline constexpr int kTracebackInstruction = 32;
 inline constexpr int kExceptionArguments = 24;
+inline constexpr int kTypeName = 24;
+inline constexpr int kTypeStr = 136;
 inline constexpr int kTypeFlags = 168;
 inline constexpr int kTypeDescriptorGet = 272;
 inline constexpr int kTypeMro = 344;

@@ -46,7 +46,7 @@ class PythonWalker {
 
   // False for what the interpreter's own entry frames hold.
   bool is_program_code(uint64_t code) const {
-    if (code == 0 || word(code + python_offset::kType) != code_type_) return false;
+    if (code == 0 || member(code, python_offset::kType) != code_type_) return false;
     char file[16];
     return layout_.minor != 12 || text(word(code + layout_.code_file), file) != "<shim>";
   }
@@ -55,14 +55,18 @@ class PythonWalker {
   int instruction_offset(uint64_t frame) const {
     if (layout_.has_frame_objects_only())
       return memory_.template value<int>(frame + layout_.frame_instruction) * (layout_.minor == 9 ? 1 : 2);
-    return static_cast<int>(word(frame + layout_.frame_instruction) - code_of(frame) - layout_.code_instructions);
+    return static_cast<int>(word(frame + layout_.frame_instruction) - first_instruction(frame));
   }
 
-  // Stands for the code and the place in it. From 3.11 the instruction pointer alone does that.
+  // Stands for the code and the place in it. From 3.11 the instruction pointer alone does that, unless it points into a
+  // thread's copy, whose memory may be reused for other code.
   [[gnu::always_inline]] uint64_t position(uint64_t frame) const {
-    if (!layout_.has_frame_objects_only()) return word(frame + layout_.frame_instruction);
+    if (!layout_.has_frame_objects_only() && layout_.code_copies == 0) return word(frame + layout_.frame_instruction);
     return word(frame + layout_.frame_code) << 16 ^ memory_.template value<uint32_t>(frame + layout_.frame_instruction);
   }
+
+  // A word of an object, at one of python_offset.
+  uint64_t member(uint64_t object, int offset) const { return word(object + offset + layout_.header_growth); }
 
   // The exception whose handler, `finally` or `__exit__` the thread is in; zero if there is none.
   uint64_t exception_in_flight(uint64_t thread_state) const {
@@ -76,19 +80,20 @@ class PythonWalker {
 
   bool is_a(uint64_t object, PythonFamily family) const {
     return object != 0 &&
-           (word(word(object + python_offset::kType) + python_offset::kTypeFlags) >> static_cast<int>(family) & 1) != 0;
+           (member(member(object, python_offset::kType), python_offset::kTypeFlags) >> static_cast<int>(family) & 1) !=
+               0;
   }
 
   // A str as UTF-8, from the character at `first` on, as far as it fits.
   std::string_view text(uint64_t string, std::span<char> buffer, size_t first = 0) const {
-    const auto state = memory_.template value<uint8_t>(string + python_offset::kStringState);
-    const size_t width = state >> 2 & 7;
-    const bool compact = (state >> 5 & 1) != 0, ascii = (state >> 6 & 1) != 0;
+    const uint64_t state = member(string, python_offset::kStringState) >> layout_.string_kind_bit;
+    const size_t width = state & 7;
+    const bool compact = (state >> 3 & 1) != 0, ascii = (state >> 4 & 1) != 0;
     const uint64_t compact_data = string + (ascii ? layout_.ascii_data : layout_.compact_data);
     const uint64_t data = compact ? compact_data : word(string + layout_.compact_data);
     if (data == 0 || width == 0) return {};
     size_t size = 0;
-    for (size_t index = first, length = word(string + python_offset::kSize); index < length; ++index) {
+    for (size_t index = first, length = member(string, python_offset::kSize); index < length; ++index) {
       const uint32_t point = character(data + index * width, width);
       const size_t following = continuation_bytes(point);
       if (size + following >= buffer.size()) break;
@@ -100,6 +105,16 @@ class PythonWalker {
 
  private:
   uint64_t word(uint64_t address) const { return memory_.template value<uint64_t>(address); }
+
+  uint64_t first_instruction(uint64_t frame) const {
+    const uint64_t code = code_of(frame);
+    const uint32_t copy =
+        layout_.code_copies != 0 ? memory_.template value<uint32_t>(frame + layout_.frame_copy_index) : 0;
+    if (copy == 0) return code + layout_.code_instructions;
+    // The array of copies starts with its length.
+    const uint64_t copies = word(code + layout_.code_copies);
+    return copies != 0 && copy < word(copies) ? word(copies + (copy + 1) * sizeof copies) : 0;
+  }
 
   uint32_t character(uint64_t address, size_t width) const {
     if (width == 1) return memory_.template value<uint8_t>(address);

@@ -65,6 +65,7 @@ inline constexpr std::string_view kRecordedVariables[] = {"CUDA_VISIBLE_DEVICES"
                                                           "SLURM_STEP_NUM_TASKS",
                                                           "SLURM_JOB_NUM_NODES",
                                                           "SLURM_GPUS_ON_NODE",
+                                                          "KUBERNETES_SERVICE_PORT",
                                                           "OMPI_COMM_WORLD_SIZE",
                                                           "PMI_SIZE"};
 

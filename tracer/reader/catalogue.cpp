@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <atomic>
 #include <filesystem>
 #include <set>
 
@@ -18,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kDeepestFolder = 2;
+constexpr int kNearDepth = 2, kFarDepth = 8;
 
 int open_input(const std::string& path) {
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -39,6 +40,8 @@ size_t read_fully(int file, uint64_t offset, std::span<char> into) {
   for (ssize_t got = 0; done < into.size() &&
                         (got = pread(file, &into[done], into.size() - done, static_cast<off_t>(offset + done))) > 0;)
     done += got;
+  // Readers of a live trace rely on the order of their reads, and on Arm a system call does not keep it.
+  std::atomic_thread_fence(std::memory_order_acquire);
   return done;
 }
 
@@ -61,6 +64,8 @@ Trace read_packed(const Source& source, int file) {
 
 class Finder {
  public:
+  explicit Finder(Search search) : search_(search), deepest_(search == Search::kNearest ? kNearDepth : kFarDepth) {}
+
   void add_path(const std::string& path) {
     std::error_code error;
     const fs::file_status status = fs::status(path, error);
@@ -72,7 +77,7 @@ class Finder {
           "LD_PRELOAD=libgputrace.so calls CUDA; it goes to the job's working folder, or to GPUTRACE_OUTPUT",
           path));
     }
-    if (fs::is_directory(status)) return add_folder(path, kDeepestFolder, "");
+    if (fs::is_directory(status)) return add_folder(path, deepest_, "");
     if (!error && !fs::is_regular_file(status))
       throw InputError(fmt::format("{} is not a regular file; save what it holds to one first", path));
     const size_t before = sources.size();
@@ -130,7 +135,8 @@ class Finder {
       const std::string name = entry->path().filename();
       std::error_code ignored;
       if (name.starts_with('.')) continue;
-      if (entry->is_directory(ignored)) subfolders.push_back(folder / name);
+      const bool may_enter = search_ == Search::kNearest || !entry->is_symlink(ignored);
+      if (entry->is_directory(ignored) && may_enter) subfolders.push_back(folder / name);
       if (!entry->is_regular_file(ignored)) continue;
       const bool named_like_trace =
           name.starts_with(stem.empty() ? "trace." : stem) && (name.ends_with(".bin") || name.ends_with(".bin.gz"));
@@ -140,13 +146,15 @@ class Finder {
         if (named_like_trace || access((folder / name).c_str(), R_OK) == 0) problems.emplace_back(problem.what());
       }
     }
-    if (error && depth_left == kDeepestFolder)
+    if (error && (depth_left == deepest_ || search_ == Search::kEverywhere))
       problems.push_back(fmt::format("cannot list {}: {}", folder.string(), error.message()));
     // A folder per host or per rank is common; a project's whole tree is not to be searched.
-    if (sources.size() != before || depth_left == 0) return;
+    if ((sources.size() != before && search_ == Search::kNearest) || depth_left == 0) return;
     for (const fs::path& subfolder : subfolders) add_folder(subfolder, depth_left - 1, stem);
   }
 
+  Search search_;
+  int deepest_;
   std::set<std::pair<fs::path, int>> visited_;
   uint64_t room_for_packs_ = limits::kUnpackedTrace;
 };
@@ -223,8 +231,8 @@ std::vector<int> Run::attempts() const {
   return {numbers.begin(), numbers.end()};
 }
 
-Catalogue find_traces(const std::vector<std::string>& paths) {
-  Finder finder;
+Catalogue find_traces(const std::vector<std::string>& paths, Search search) {
+  Finder finder(search);
   const SpooledTraces spooled;
   for (const std::string& path : paths) {
     if (std::error_code error; fs::exists(path, error) || !spooled.any_for(path)) finder.add_path(path);

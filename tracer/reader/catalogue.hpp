@@ -38,7 +38,10 @@ struct Catalogue {
   std::vector<std::string> unreadable;  // Why, for each file that looks like a trace but cannot be used.
 };
 
+// Whether a folder's subfolders count only while nothing has been found above them.
+enum class Search { kNearest, kEverywhere };
+
 // A named file brings in its siblings. Throws InputError if a named path is unusable, or there is no trace at all.
-Catalogue find_traces(const std::vector<std::string>& paths);
+Catalogue find_traces(const std::vector<std::string>& paths, Search search = Search::kNearest);
 
 }  // namespace gputrace

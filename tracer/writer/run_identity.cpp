@@ -115,6 +115,18 @@ bool is_one_of_parents_ranks() {
   return runs_in_background() || may_have_twin(*self, *parent);
 }
 
+// "4242-ab12cd". A batch script, or a Slurm step of one task, may hold several runs, and gives "8812.0-4242-ab12cd".
+FixedText<96> run_id_of_process(int pid, uint64_t distinction) {
+  FixedText<96> id;
+  if (const int job = number_in("SLURM_JOB_ID"); job >= 0) {
+    id << job;
+    if (const int step = number_in("SLURM_STEP_ID"); step >= 0) id << '.' << step;
+    id << '-';
+  }
+  (id << pid << '-').append_digits(distinction & 0xffffff, 16, 6);
+  return id;
+}
+
 // The run is named after the outermost ancestor that has the shim loaded.
 void identify_run(wire::Identity& identity, ProcessStatus root) {
   int root_pid = identity.pid;
@@ -131,7 +143,7 @@ void identify_run(wire::Identity& identity, ProcessStatus root) {
   FixedText<96> id = shared_run_id();
   if (id.empty()) {
     const uint64_t machine = hash_text(identity.host, hash_text(identity.boot_id, identity.pid_namespace));
-    (id << root_pid << '-').append_digits(mix(machine, root.start) & 0xffffff, 16, 6);
+    id = run_id_of_process(root_pid, mix(machine, root.start));
   }
   set_field(identity.run_id, id.view());
 }
@@ -159,8 +171,7 @@ FixedText<96> choose_run_id() {
   wire::Identity machine{};
   identify_machine(machine);
   const uint64_t start = process_status(owner).value_or(ProcessStatus{}).start;
-  (id << owner << '-').append_digits(mix(hash_text(machine.host, hash_text(machine.boot_id)), start) & 0xffffff, 16, 6);
-  return id;
+  return run_id_of_process(owner, mix(hash_text(machine.host, hash_text(machine.boot_id)), start));
 }
 
 uint64_t job_array() {

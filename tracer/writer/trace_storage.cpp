@@ -57,7 +57,8 @@ void move_failure_ring(char* base, wire::Ring& ring, const wire::Ring& larger) {
     reinterpret_cast<wire::Chunk*>(target)->generation = place + 1;
     reinterpret_cast<wire::Chunk*>(target)->owned = 0;
   }
-  std::atomic_ref(ring.tickets).exchange(0);
+  store_release(ring.tickets, 0);
+  keep_later_stores_behind();
   ring.region = larger.region;
   ring.chunk_size = larger.chunk_size;
   ring.chunk_count = larger.chunk_count;

@@ -107,7 +107,8 @@ void TraceWriter::erase(wire::Chunk& chunk, wire::Ring& ring) const {
     }
   }
   // A reader that sees the same generation before and after its copy has a whole chunk.
-  std::atomic_ref(chunk.generation).exchange(0);
+  std::atomic_ref(chunk.generation).store(0, std::memory_order_release);
+  keep_later_stores_behind();
   chunk.used = chunk.records = chunk.launches = 0;
 }
 

@@ -24,6 +24,9 @@ T load_acquire(T& source) {
   return std::atomic_ref(source).load(std::memory_order_acquire);
 }
 
+// A release orders only what came before it. On Arm, a reader could see later stores first.
+inline void keep_later_stores_behind() { std::atomic_thread_fence(std::memory_order_release); }
+
 template <class T>
 std::string_view bytes_of(const T* items, size_t count = 1) {
   return {reinterpret_cast<const char*>(items), count * sizeof(T)};

@@ -42,6 +42,8 @@ void add_holders(const Job& job, const Process& process, const MemoryState& stat
   const uint64_t rest = state.used_bytes - std::min(state.used_bytes, shortage.own);
   const bool rest_is_reserve = is_listed && rest < listed + (uint64_t{1} << 30);
   if (state.used_bytes != 0) shortage.others = rest_is_reserve ? listed : rest;
+  // Of an integrated GPU, NVML knows only what each process holds.
+  if (state.used_bytes == 0 && is_listed) shortage.others = listed;
   for (auto holder = holders.rbegin(); holder != holders.rend(); ++holder) {
     const auto relative = std::find_if(job.processes.begin(), job.processes.end(), [&](const auto& other) {
       return other->pid == holder->pid && other->host == process.host;

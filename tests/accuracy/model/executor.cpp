@@ -15,7 +15,6 @@ constexpr Time kCallTime = 40'000;
 constexpr Time kPollPeriod = 100 * kMillisecond;       // Of PyTorch's watchdog, and of torchrun.
 constexpr Time kSocketDelay = 300 * kMillisecond;      // Until a broken connection is noticed.
 constexpr Time kFarAway = 100'000'000 * kMillisecond;  // An event this far off comes after any report.
-constexpr int kRemoteError = 6;
 
 class Executor {
  public:

@@ -8,7 +8,6 @@ constexpr size_t kBufferedSends = 8;
 constexpr uint64_t kLargestBufferedCount = 128 * 1024;
 
 constexpr int kSystemError = 2;
-constexpr int kRemoteError = 6;
 
 }  // namespace
 

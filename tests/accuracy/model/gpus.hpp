@@ -8,6 +8,8 @@
 
 namespace accuracy {
 
+inline constexpr int kRemoteError = 6;
+
 class Gpus {
  public:
   Gpus(const Plan& plan, History& history);

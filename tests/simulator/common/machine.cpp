@@ -189,7 +189,8 @@ Machine read_machine() {
   if (const std::string delay = setting("SIMULATE_FAULT_DELAY"); !delay.empty()) host.fault_delay = count(delay);
   if (const std::string lag = setting("SIMULATE_GPU_LAG"); !lag.empty()) host.gpu_lag_milliseconds = count(lag);
   host.peer_access = setting("SIMULATE_NO_PEER").empty();
-  host.pageable_access = !setting("SIMULATE_HMM").empty();
+  host.integrated = !setting("SIMULATE_INTEGRATED").empty();
+  host.pageable_access = host.integrated || !setting("SIMULATE_HMM").empty();
   host.nccl_lazy_connect = !setting("SIMULATE_NCCL_LAZY_CONNECT").empty() || setting("NCCL_RUNTIME_CONNECT") != "0";
   host.state_folder = setting("SIMULATE_STATE");
   return host;

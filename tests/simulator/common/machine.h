@@ -61,6 +61,7 @@ struct Machine {
   int node = 0;
   bool peer_access = true;
   bool pageable_access = false;
+  bool integrated = false;
   std::string state_folder;
   std::vector<KernelRule> kernel_rules;
   int gpu_lag_milliseconds = 5;  // How long after its launch a kernel starts, unless the host waits for the GPU.

@@ -98,6 +98,7 @@ int attribute_of(const Gpu& gpu, CUdevice_attribute attribute) {
   ATTRIBUTE(PCI_BUS_ID, gpu.pci_bus);
   ATTRIBUTE(MULTIPROCESSOR_COUNT, gpu.sm >= 90 ? 132 : gpu.sm >= 70 ? 108 : 14);
   ATTRIBUTE(PAGEABLE_MEMORY_ACCESS, machine().pageable_access);
+  ATTRIBUTE(INTEGRATED, machine().integrated);
   ATTRIBUTE(MAX_THREADS_PER_BLOCK, 1024);
   ATTRIBUTE(MAX_BLOCK_DIM_X, 1024);
   ATTRIBUTE(MAX_BLOCK_DIM_Y, 1024);

@@ -33,6 +33,7 @@ constexpr Option kOptions[] = {
     {"--driver", "SIMULATE_DRIVER", Form::kValue, "VERSION|none"},
     {"--no-peer", "SIMULATE_NO_PEER", Form::kSwitch, ""},
     {"--hmm", "SIMULATE_HMM", Form::kSwitch, ""},
+    {"--integrated", "SIMULATE_INTEGRATED", Form::kSwitch, ""},
     {"--node", "SIMULATE_NODE", Form::kValue, "NUMBER"},
     {"--state", "SIMULATE_STATE", Form::kValue, "DIR"},
     {"--real-runtime", "SIMULATE_REAL_RUNTIME", Form::kSwitch, ""},

@@ -177,6 +177,7 @@ nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t device, int* major,
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) {
   CHECK_GPU(device, memory);
+  if (machine().integrated) return NVML_ERROR_NOT_SUPPORTED;
   memory->total = to_gpu(device)->memory;
   memory->used = ledger::used(*to_gpu(device));
   memory->free = memory->total - memory->used;
@@ -185,6 +186,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) 
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t* memory) {
   CHECK(to_gpu(device) && memory);
+  if (machine().integrated) return NVML_ERROR_NOT_SUPPORTED;
   nvmlMemory_t plain{};
   nvmlDeviceGetMemoryInfo(device, &plain);
   *memory = {.version = memory->version, .total = plain.total, .free = plain.free, .used = plain.used};

@@ -1,17 +1,15 @@
-"""The %gputrace magic for IPython and Jupyter, and `python -m gputrace`."""
+"""The %gputrace magic for IPython and Jupyter. `gputrace kernel install` copies this file, so it stands alone."""
 
 from __future__ import annotations
 
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from datetime import datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +18,6 @@ NOT_RECORDED = (
     "name ends in (gputrace)."
 )
 NOTHING_YET = "This kernel has made no CUDA or NCCL call yet. If it should have, try `%gputrace check`."
-
-
-def find_command() -> str:
-    """The gputrace that was installed with this module, even if its folder is not on PATH."""
-    candidates = [Path(__file__).parent / "bin/gputrace"]
-    for package in metadata.distributions(name="gputrace"):
-        candidates += [Path(file.locate()) for file in package.files or [] if file.name == "gputrace"]
-    return next((str(path.resolve()) for path in candidates if path.is_file()), shutil.which("gputrace") or "gputrace")
 
 
 def trace_folder() -> Path:
@@ -82,7 +72,7 @@ class Magic:
         for pid, started in lineage():
             for run in runs:
                 run_started = datetime.fromisoformat(run["started"].replace("Z", "+00:00")).timestamp()
-                is_rooted_here = run["id"].startswith(f"{pid}-") and abs(run_started - started) < 5
+                is_rooted_here = run["id"].split("-")[-2:-1] == [str(pid)] and abs(run_started - started) < 5
                 if is_rooted_here or run["id"] in (os.environ.get("GPUTRACE_RUN_ID"), step):
                     return str(run["id"])
         return None
@@ -117,9 +107,5 @@ class Magic:
             print(f"%gputrace: {problem}")
 
 
-def load_ipython_extension(shell: Any, command: str | None = None) -> None:
-    shell.register_magic_function(Magic(command or find_command()).gputrace, "line", "gputrace")
-
-
-if __name__ == "__main__":
-    os.execvp(find_command(), ["gputrace", *sys.argv[1:]])
+def load_ipython_extension(shell: Any, command: str) -> None:
+    shell.register_magic_function(Magic(command).gputrace, "line", "gputrace")

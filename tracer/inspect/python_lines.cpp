@@ -1,6 +1,8 @@
-#include "tools/attach/python_lines.hpp"
+#include "tracer/inspect/python_lines.hpp"
 
 #include <cstdint>
+
+#include "tracer/format/text.hpp"
 
 namespace gputrace {
 namespace {
@@ -35,7 +37,7 @@ int line_from_locations(std::string_view table, int64_t line, int offset) {
     const int form = table[i] >> 3 & 15;
     address += 2 * ((table[i] & 7) + 1);
     if (form == kNoColumnsForm || form == kLongForm)
-      line += signed_varint(table.substr(i + 1));
+      line += signed_varint(slice(table, i + 1));
     else if (form >= kFirstOneLineForm && form < kNoColumnsForm)
       line += form - kFirstOneLineForm;
   }
