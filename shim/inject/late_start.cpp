@@ -4,6 +4,7 @@
 
 #include "shim/api/table.hpp"
 #include "shim/base/background_thread.hpp"
+#include "shim/base/glibc.hpp"
 #include "shim/cpython/interpreter.hpp"
 #include "shim/cuda/machine.hpp"
 #include "shim/cupti/subscription.hpp"
@@ -70,7 +71,8 @@ void stop_in_child() {
 extern "C" [[gnu::visibility("default")]] void gputrace_inject() {
   auto idle = Injection::kIdle;
   if (!std::atomic_ref(gputrace_injection.state).compare_exchange_strong(idle, Injection::kStarting)) return;
-  if (static bool watches_forks; !std::exchange(watches_forks, true)) pthread_atfork(nullptr, nullptr, stop_in_child);
+  if (static bool watches_forks; !std::exchange(watches_forks, true))
+    __register_atfork(nullptr, nullptr, stop_in_child, nullptr);
   if (!start_background_thread(record_until_stopped)) store_release(gputrace_injection.state, Injection::kFailed);
 }
 

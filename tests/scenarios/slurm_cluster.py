@@ -47,6 +47,8 @@ START_HEAD = """
 set -e
 hostname head
 ip link set lo up
+# Slurm resolves nothing on a host whose only address is 127.0.0.1.
+ip address add 127.0.0.2/8 dev lo
 mount --bind "$1" /srv
 for name in passwd group hosts; do mount --bind /srv/etc/$name /etc/$name; done
 if [ -n "$3" ]; then

@@ -48,8 +48,9 @@ def test_missing_ranks_get_the_recipe_of_the_launcher_that_the_others_ran_under(
 
 # Stands in for a login on another host, which starts with none of the caller's variables.
 SSH = f"""#!/bin/sh
-for command; do :; done
-exec env -i PATH="$PATH" HOME="$HOME" CUDA_HOME="$CUDA_HOME" {BUILD}/simulator/simulate -- sh -c "$command"
+while [ "$1" != first ] && [ "$1" != second ]; do shift; done
+shift
+exec env -i PATH="$PATH" HOME="$HOME" CUDA_HOME="$CUDA_HOME" {BUILD}/simulator/simulate -- sh -c "$*"
 """
 
 
@@ -93,7 +94,8 @@ def test_a_ray_cluster_that_was_started_earlier(host, recipe):
     preload = " ".join(f"{name}={value}" for name, value in variables.items()) if recipe == "ray start" else ""
     steps = f"""
         mount -t tmpfs none /mnt
-        export RAY_TMPDIR=/mnt
+        export RAY_TMPDIR=/mnt HOME={host.folder}
+        {FRAMEWORKS}/ray get-auth-token --generate >/dev/null
         {preload} {FRAMEWORKS}/ray start --head --num-cpus=1 --include-dashboard=false --disable-usage-stats \
           --node-ip-address=127.0.0.1 --object-store-memory=100000000 &&
         {GPUTRACE} run {FRAMEWORKS}/python {host.script(RAY_DRIVER)} "$0"
