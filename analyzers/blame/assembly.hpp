@@ -1,4 +1,4 @@
-// From imported processes to a job.
+// Builds a Job from the imported processes.
 #pragma once
 
 #include "analyzers/model/job.hpp"

@@ -18,7 +18,8 @@ bool waits_in(const Process& process, WaitKind kind) {
   return std::ranges::count(process.waits, kind, &Wait::kind) != 0;
 }
 
-// Frameworks number a group's members in the order of their ranks, so a missing one lies between its neighbours.
+// Frameworks number a group's members in the order of their global ranks, so a candidate fits only if the communicator
+// has an unfilled rank between the members just below and just above it.
 bool fits_a_gap(const Communicator& communicator, const Process& candidate) {
   const auto next = std::ranges::find_if(communicator.members,
                                          [&](const Member* member) { return member->process->rank > candidate.rank; });
@@ -26,7 +27,7 @@ bool fits_a_gap(const Communicator& communicator, const Process& candidate) {
   return (next != communicator.members.end() ? (*next)->rank : communicator.size) - before > 1;
 }
 
-// One that arrives after another has timed out finds the connection closed.
+// A rank that arrives after another has timed out finds the connection closed, so it is counted as absent and late.
 void add_latecomers(Gatherings::Entry& entry) {
   const std::vector<Gathering::Party>& parties = entry.gathering.parties;
   if (std::ranges::none_of(parties,
@@ -71,7 +72,7 @@ void add_candidates(const Job& job, Gatherings::Entry& entry) {
   Gathering& gathering = entry.gathering;
   gathering.absent_are_certain = false;
   const Gathering::Party& first = gathering.parties.front();
-  // A thread that passes through the library, somewhere else than where the others are stuck, takes no part.
+  // A thread that is only briefly inside a GPU library, on another line than the stuck threads, is not a party.
   const auto is_stuck = [&](const Gathering::Party& party) {
     return party.operation != nullptr || std::ranges::any_of(party.process->waits, [&](const Wait& wait) {
              return wait.kind != WaitKind::kInLibrary || length_of(job, *party.process, wait) >= kSecond;
@@ -87,7 +88,7 @@ void add_candidates(const Job& job, Gatherings::Entry& entry) {
   if (gathering.communicator != nullptr) {
     for (const Member* member : gathering.communicator->members) present.insert(member->process);
   }
-  // A communicator may be meant to reach into another world.
+  // A communicator may span two worlds, so the search is limited to one world only if there is no communicator.
   const bool stays_in_world = first.process->rank && gathering.communicator == nullptr;
   std::vector<Absence> in_other_worlds;
   for (const auto& process : job.processes) {
@@ -121,7 +122,8 @@ void add_candidates(const Job& job, Gatherings::Entry& entry) {
       narrow_to([&](const Process* process) { return fits_a_gap(*gathering.communicator, *process); });
   }
   if (gathering.kind != Gathering::Kind::kPeerKernel) return;
-  // One that has launched the kernel as often is not what it waits for. NCCL's kernels serve groups of all kinds.
+  // A rank that has launched the kernel as often as the waiter is not the missing one. NCCL's kernels are an exception:
+  // all groups share them, so their counts cannot clear a rank that is not waiting.
   const Kernel& kernel = first.process->kernel(first.kernel->kernel);
   const auto is_behind = [&](const Process* process) {
     return !counts_launches(*process) || !counts_launches(*first.process) ||

@@ -8,7 +8,8 @@
 namespace gputrace {
 namespace {
 
-// Ranks order by key, then by their rank in the parent. Needed only if the communicator was never used.
+// ncclCommSplit orders ranks by key, then by their rank in the parent. This is needed only if the new communicator was
+// never used.
 void number_split(std::vector<Member*>& members) {
   std::ranges::sort(members, {}, [](const Member* member) {
     const Member* parent = member->process->member(member->parent);
@@ -56,8 +57,8 @@ void join_communicators(Job& job) {
   }
 }
 
-// A creation returns on all ranks at about the same moment. That is coarser than a synchronised clock, so a small
-// difference is left alone.
+// Creating a communicator returns on all ranks at about the same moment, which gives the offsets between hosts' clocks.
+// That is coarser than a synchronised clock, so small offsets are ignored.
 void align_clocks(Job& job) {
   constexpr int64_t kNoticeable = kSecond / 2;
   std::map<std::string_view, int64_t> offsets;

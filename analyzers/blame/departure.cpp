@@ -14,16 +14,16 @@ using Ground = Departure::Ground;
 using Party = Gathering::Party;
 using Sides = std::vector<size_t>;
 
-constexpr size_t kMostAsked = 4;  // Of each side.
+constexpr size_t kMostAsked = 4;  // Ranks examined on each side.
 constexpr size_t kMostSides = 64;
-constexpr size_t kLately = 256;  // Calls.
+constexpr size_t kLately = 256;  // A rank strayed lately if it did so within this many calls.
 constexpr size_t kSteady = 1 << 20;
 constexpr size_t kUnknown = kSteady + 1;
 
 // What their own histories say about the ranks of a side.
 struct Conduct {
-  size_t regularity = 0;  // For how many calls they have done as they did before.
-  bool skips = false;     // They have left out just the call that another side makes.
+  size_t regularity = 0;  // For how many calls the ranks have repeated an earlier sequence.
+  bool skips = false;     // The ranks have left out exactly the call that another side makes.
   bool has_just_caught = false;
   bool has_ever_caught = false;
 };
@@ -37,7 +37,7 @@ Conduct conduct_of(const Party& party, const std::vector<Side>& sides) {
            other.operation->signature() == habit.omitted->signature() && other.member != party.member;
   };
   const auto has_caught_since = [&](int64_t time_ns) {
-    // What is caught while a program starts, on one rank alone, is too far away to be the reason.
+    // Exceptions caught during start-up, before the rank's first communicator, are too early to be the reason.
     const int64_t joined_ns = party.process->members.front().began_ns;
     return static_cast<bool>(caught_between(*party.process, std::max(time_ns, joined_ns), party.operation->called_ns));
   };
@@ -61,7 +61,7 @@ Conduct conduct_of(const Side& side, const std::vector<Side>& sides) {
   return common;
 }
 
-// None, if that is all of them.
+// The indices of the items that satisfy the predicate, or none if all of them do.
 template <class Item, class Predicate>
 Sides singled_out(const std::vector<Item>& items, Predicate predicate) {
   Sides chosen;
@@ -71,7 +71,8 @@ Sides singled_out(const std::vector<Item>& items, Predicate predicate) {
   return chosen.size() < items.size() ? chosen : Sides();
 }
 
-// Those who strayed from their habit much more recently than all others.
+// The side that broke its usual sequence of calls much more recently than all others, or else the sides that skipped a
+// call.
 Sides habit_breakers(const std::vector<Conduct>& conducts) {
   const size_t least = std::ranges::min(conducts, {}, &Conduct::regularity).regularity;
   const bool stands_out = std::ranges::all_of(conducts, [&](const Conduct& conduct) {
@@ -95,7 +96,7 @@ Sides singled_out_against_others(const std::vector<Side>& sides, Predicate holds
   });
 }
 
-// Where no majority decides, the program's text may.
+// Where no majority decides, the source code may: a branch on the rank, or a loop that one side stays in for longer.
 Departure departure_by_source(Locator& locator, const std::vector<Side>& sides) {
   const Sides under_condition = singled_out_against_others(
       sides, [&](const Party& party, const Party& other) { return rank_condition(locator, party, other).has_value(); });
@@ -120,7 +121,8 @@ Departure find_departure(Locator& locator, const std::vector<Side>& sides, size_
     return exception_in_flight(*party.process, *party.operation) != nullptr;
   });
   if (!in_handler.empty()) {
-    // An ordinary handler may be the program's usual way, while another side is the one that strayed.
+    // An ordinary `except` block may be the program's usual path, so this is certain only for a side that is cleaning
+    // up.
     const Party& party = sides[in_handler.front()].front();
     return {Ground::kInHandler, in_handler, is_tidying_up(Path(locator, *party.process, party.operation->site))};
   }
@@ -145,8 +147,8 @@ Departure find_departure(Locator& locator, const std::vector<Side>& sides, size_
     const Sides late_catchers = singled_out(conducts, &Conduct::has_ever_caught);
     return late_catchers.empty() ? Departure{} : Departure{Ground::kEarlierError, late_catchers};
   }
-  // The majority may all have reached the end of their loop, or something that they do now and then. So a habit that
-  // speaks against the vote only casts doubt on it.
+  // The majority may break its habit for a good reason, such as the end of a loop or a periodic evaluation. So a habit
+  // that contradicts the vote only makes the vote uncertain.
   const bool is_contradicted = !breakers.empty() && breakers != minority;
   return {Ground::kVote, minority,
           !is_contradicted && (vote_is_final || (breakers == minority && undecided < sizes[0]))};

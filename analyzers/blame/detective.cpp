@@ -15,7 +15,8 @@ namespace {
 
 constexpr size_t kMostCauses = 16;
 
-// A short text, such as 77, turns up anywhere by chance. It must be the first line, or be printed with its type.
+// Whether `message` quotes `text`. A short text, such as "77", can occur by chance, so it must be the whole first line
+// or follow its exception's type.
 bool repeats(std::string_view message, std::string_view text, std::string_view type) {
   constexpr size_t kDistinctive = 16;
   if (text.size() >= kDistinctive) return contains(message, text);
@@ -31,7 +32,7 @@ bool is_routine(const Call& call) {
          (call.result == cuda_result::kShuttingDown || call.result == cuda_result::kPeerAlreadyEnabled);
 }
 
-// NCCL tries things out, and reports what matters as an error of its own.
+// NCCL makes CUDA calls that are allowed to fail, and returns an error of its own for the failures that matter.
 bool is_nccls_business(const Call& call) {
   return call.inside_nccl && !call.failed_for_good() && call.result != cuda_result::kOutOfMemory;
 }
@@ -41,7 +42,7 @@ bool is_work(const Call& call) {
          (call.kind == CallKind::kLaunch || call.kind == CallKind::kGraphLaunch || call.kind == CallKind::kCollective);
 }
 
-// A question that programs ask in order to be told no.
+// Whether programs make this call to test for something, and expect that it may fail.
 bool is_probe(const Call& call) {
   return call.kind == CallKind::kKernelQuery || call.kind == CallKind::kDeviceQuery || call.kind == CallKind::kOther ||
          call.kind == CallKind::kInitialise || call.kind == CallKind::kLastError || call.kind == CallKind::kEnablePeer;
@@ -55,7 +56,7 @@ bool has_same_purpose(const Call& later, const Call& failed) {
 
 }  // namespace
 
-// A long message is recorded without its middle, so either end will do.
+// A long message is recorded without its middle, so a match of either its start or its end counts.
 bool quotes(const Exception& outer, const Exception& inner) {
   constexpr size_t kEnd = 60;
   const std::string_view text = inner.message;
@@ -135,7 +136,7 @@ std::optional<Incident> Detective::from_unchecked_call() const {
       return later.succeeded() && (later.kind == CallKind::kCopy || later.kind == CallKind::kSynchronize);
     });
     if (!result_is_discarded && !went_on) continue;
-    // A static runtime's last error cannot be seen, so its program may have looked after all.
+    // cudaGetLastError is not recorded for a static runtime, so such a program may have checked after all.
     return Incident{.severity = call.api == Api::kRuntime ? Severity::kError : Severity::kWarning,
                     .call = &call,
                     .survived = true,
@@ -153,13 +154,13 @@ std::optional<Incident> Detective::from_printed_error() const {
     const bool was_printed = std::ranges::any_of(std::span(calls_).subspan(index), [&](const Call& later) {
       return later.kind == CallKind::kDescribeError && later.as<Call::Launch>().kernel == kernel;
     });
-    // The text went into an exception, which somebody handled.
+    // If an exception follows at once, the error's text was fetched for that exception, which was then handled.
     const bool was_raised = std::ranges::any_of(process_.exceptions, [&](const Exception& exception) {
       return exception.how != Raised::kDriverLog && exception.thread == call.thread &&
              exception.time_ns > call.begin_ns && exception.time_ns < call.begin_ns + kSecond;
     });
     if (!was_printed || was_raised) continue;
-    // A tuner tries one kernel's variants, and may say which it had to leave out.
+    // An autotuner may print the errors of variants that it skips, so ignore a kernel if one of that name has run.
     const std::string name = name_of(process_.kernel(kernel));
     const bool has_run = std::ranges::any_of(process_.kernels, [&](const auto& entry) {
       return entry.second.device != kNoDevice && name_of(entry.second) == name;
@@ -198,7 +199,7 @@ bool Detective::recovered(size_t index, int64_t before_ns, bool same_thread) con
   return false;
 }
 
-// A communicator never recovers from an error. The job does, by making another and using it.
+// A communicator never recovers from an error. The job recovers by creating and using a new one.
 bool Detective::has_new_communicator(const Call& failed, int64_t before_ns) const {
   return failed.is_nccl() && std::ranges::any_of(process_.members, [&](const Member& member) {
            const bool was_used = member.collective_count + member.transfer_count != 0;
@@ -228,7 +229,7 @@ void Detective::attach(Incident& incident, size_t index) const {
       incident.call = &source;
     }
   }
-  // NCCL's own failing call begins after the call that it is part of.
+  // If a CUDA call failed inside the failing NCCL call, take that inner call as the cause.
   for (const size_t later : failed_) {
     const Call& inner = calls_[later];
     const Call& outer = *incident.call;
@@ -241,7 +242,7 @@ void Detective::attach(Incident& incident, size_t index) const {
 bool Detective::shares_line(const Call& call, const Exception& exception) const {
   const std::vector<Frame> traceback = process_.stacks.python(exception.site.python);
   if (traceback.empty()) return false;
-  // The traceback starts at the frame that caught it, and may go on into a helper that raised it.
+  // The traceback starts at the frame that caught the exception, and may go on into a helper that raised it.
   const auto own = std::ranges::find_if_not(traceback, is_installed, &Frame::file);
   const Frame& anchor = own != traceback.end() ? *own : traceback.front();
   return std::ranges::any_of(process_.stacks.python(call.site.python), [&](const Frame& frame) {

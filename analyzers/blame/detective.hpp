@@ -5,7 +5,7 @@
 
 namespace gputrace {
 
-// Wrappers quote the original's message.
+// Whether `outer` quotes the message of `inner`, as an exception that wraps another does.
 bool quotes(const Exception& outer, const Exception& inner);
 
 class Detective {
@@ -22,7 +22,7 @@ class Detective {
   // The program told its user that a launch failed, and went on, though that kernel never ran.
   std::optional<Incident> from_printed_error() const;
 
-  // Whether the process put an exception behind it. Cleaning up does not count.
+  // Whether the process continued its work after the exception. Cleaning up does not count.
   bool went_on_after(const Exception& exception) const;
 
  private:

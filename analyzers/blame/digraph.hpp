@@ -18,7 +18,7 @@ class Digraph {
 
   // For each node, whether it is one of `nodes` or can be reached from one.
   std::vector<bool> reached_from(const std::vector<Node>& nodes) const { return flood(out_, nodes); }
-  // Likewise, whether it leads to one.
+  // For each node, whether it is one of `nodes` or leads to one.
   std::vector<bool> leading_to(const std::vector<Node>& nodes) const { return flood(in_, nodes); }
   // The sets of two or more nodes that can all reach each other.
   std::vector<std::vector<Node>> cycles() const;

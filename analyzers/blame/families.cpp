@@ -1,4 +1,5 @@
-// A killed rank and its victims stop at the same moment. Only their parent knows which was which.
+// Links processes to their parents. A killed rank and its victims stop at the same moment, and only their parent's
+// trace shows which was which.
 #include <algorithm>
 
 #include "analyzers/blame/steps.hpp"
@@ -41,7 +42,7 @@ class Families {
   explicit Families(const Job& job) {
     for (const auto& process : job.processes) {
       std::vector<Process*>& holders = by_pid_[{process->pid_space, process->pid}];
-      // The same process again: it replaced its program, and did not die.
+      // The same process has called exec, so its earlier trace did not end in a death.
       if (!holders.empty() && holders.back()->incarnation == process->incarnation && !holders.back()->exit_code) {
         holders.back()->state = State::kExited;
         holders.back()->exit_code = 0;
@@ -51,7 +52,7 @@ class Families {
     }
   }
 
-  // The last process to have had that pid, as `process` numbers them.
+  // The latest process with that pid in the pid namespace of `process`, unless that is `process` itself.
   Process* relative(const Process& process, int pid) const {
     const auto found = by_pid_.find({process.pid_space, pid});
     return found != by_pid_.end() && found->second.back() != &process ? found->second.back() : nullptr;

@@ -9,7 +9,7 @@
 namespace gputrace {
 namespace {
 
-// As far as the process's own evidence, and its parent's, can tell.
+// The fate that follows from the evidence of the process and its parent alone.
 Fate own_fate(const Process& process) {
   if (process.state == State::kRunning) return Fate::kRunning;
   // A dump shows that a rank gave up, and not how it ended.
@@ -25,7 +25,7 @@ Fate own_fate(const Process& process) {
   return process.signal || process.exit_code ? Fate::kFailed : Fate::kVanished;
 }
 
-// A helper that ends badly, or is killed, matters only if its rank minds.
+// Leaves out launchers and helpers. A helper's failure matters only if it makes its rank fail too.
 bool takes_part(const Process& process) {
   return !process.is_launcher &&
          (process.rank || !process.members.empty() || (process.called_gpu && !process.forked_after_start));
@@ -67,7 +67,7 @@ class Fates {
   size_t count(Fate fate) const { return std::ranges::count(workers_, fate, &Process::fate); }
 
   void find_stop() {
-    // A launcher outlives its attempts, and what happens to it later is nothing to this one.
+    // A launcher outlives each attempt of the job, so ignore its events from after this attempt's workers ended.
     int64_t over_ns = workers_.empty() ? INT64_MAX : 0;
     for (const Process* process : workers_)
       over_ns = std::max(over_ns, process->ended_ns ? job_time(*process, *process->ended_ns) + kSecond : INT64_MAX);
@@ -90,7 +90,8 @@ class Fates {
     return process.ended_ns && job_time(process, *process.ended_ns) + kSecond < stopped_ns_;
   }
 
-  // A scheduler ends the other tasks once one has failed, and Lightning's first rank kills itself when a child has.
+  // Processes killed after the first failure are victims: a scheduler ends the other tasks once one has failed, and
+  // Lightning's first rank kills itself when a child has failed.
   void excuse_those_killed_afterwards() {
     std::optional<int64_t> first_ns;
     std::set<const Process*> parents_of_failed, launchers_that_stop;
@@ -115,7 +116,7 @@ class Fates {
     }
   }
 
-  // A request to stop that reached one rank, while the others went on, ended the job as a crash would have.
+  // A signal such as SIGTERM that reached only one rank, while the others went on, counts as that rank's failure.
   void find_lone_signal() {
     const size_t asked = count(Fate::kStoppedFromOutside);
     if (asked == 0 || job_.stop != Stop::kNone ||
@@ -148,7 +149,7 @@ class Fates {
     if (!any_died && !first_timeout_ns) job_.stop = Stop::kFromOutside;
   }
 
-  // Killed, but nobody saw how. It died first if others outlived it, and nothing else had gone wrong.
+  // A process that vanished without a recorded status died first if others outlived it and nothing else had gone wrong.
   void find_the_vanished_dead() {
     if (count(Fate::kVanished) == 0) return;
     const bool has_other_cause =
@@ -213,8 +214,8 @@ class Fates {
     }
   }
 
-  // In a log, a worker that exits with 1 or aborts has almost always said why. If that is missing, it may as well be a
-  // victim, unless others say that they missed it.
+  // In a log, a worker that exits with 1 or aborts has almost always printed why. Without such a message it may be a
+  // victim, unless other ranks report that they timed out or lost a peer.
   void excuse_bare_statuses() {
     const bool was_missed =
         any_worker([](const Process& one) { return one.gave_up_ns || one.fate == Fate::kLostPeer; });
@@ -228,7 +229,7 @@ class Fates {
     }
   }
 
-  // Whether the survivor has left the communicator for one that the dead process is not in.
+  // The survivor's member in a communicator that replaces that of `old` and excludes the dead process, or null.
   static const Member* successor_of(const Member& old, const Process& dead) {
     const auto found = std::ranges::find_if(old.process->members, [&](const Member& later) {
       const int64_t delay_ns = job_time(*old.process, later.began_ns) - job_time(dead, dead.last_seen_ns);
@@ -240,7 +241,7 @@ class Fates {
     return found != old.process->members.end() ? &*found : nullptr;
   }
 
-  // A failure is closed by later success on a new communicator.
+  // The job has recovered from a process's death if the survivors went on to work on a new communicator.
   void close_what_was_got_over() {
     constexpr size_t kMostReplaced = 256;
     size_t examined = 0;
@@ -261,7 +262,8 @@ class Fates {
     }
   }
 
-  // Ranks that are stopped one after another see each other go.
+  // When a job is stopped, its ranks end one after another, so the later ones report lost peers. Those are not
+  // failures.
   void excuse_fallout_of_stop() {
     if (any_worker([](const Process& one) { return one.own_failure() != nullptr || one.gave_up_ns; })) return;
     int64_t first_ns = stopped_ns_, last_ns = 0;

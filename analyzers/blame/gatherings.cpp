@@ -24,7 +24,8 @@ Channel opposite_of(const Member& member, const Operation& transfer) {
   return {transfer.kind == OperationKind::kSend ? OperationKind::kReceive : OperationKind::kSend, member.rank};
 }
 
-// Unknown if the member's older operations are missing, and it has none left on that channel.
+// How many transfers the member has called on the channel. Unknown if its older operations were lost and none on that
+// channel remains.
 std::optional<uint64_t> transfers_called(const Member& member, Channel channel) {
   const auto found = member.transfers.find(channel);
   if (found != member.transfers.end() && !found->second.empty()) return found->second.back().sequence;
@@ -33,7 +34,7 @@ std::optional<uint64_t> transfers_called(const Member& member, Channel channel) 
 }
 
 Need need_of_send(const Operation& send, uint64_t received) {
-  // The first one connects the two ranks, however small it is.
+  // The first send connects the two ranks, so it needs the receiver however small it is.
   if (send.progress == Progress::kCalled && send.sequence == 1) return Need::kCertain;
   const uint64_t backlog = send.sequence - std::min(received, send.sequence - 1);
   if (send.bytes() > kNeverBuffered) return Need::kCertain;
@@ -89,7 +90,7 @@ uint64_t Gatherings::settled_until(const Communicator& communicator) {
         });
     if (last != member->collectives.rend()) known->second = std::max(known->second, last->sequence);
   }
-  // A broken connection releases a kernel as well.
+  // A broken connection also ends a collective's kernel, so count no further than what all ranks have called.
   return known->second = std::min(known->second, called_by_all);
 }
 
@@ -142,7 +143,8 @@ std::vector<Gatherings::Requirement> Gatherings::add_wait(const Process& process
     case WaitKind::kMeeting:
       return with_members(Gathering::Kind::kMeeting, 0, Need::kCertain);
     case WaitKind::kTeardown:
-      // NCCL asks all ranks of a node to take part, and graphs that use the communicator hold it up too.
+      // NCCL needs all ranks of a node to take part in a teardown, but a graph that uses the communicator can also
+      // block it.
       return with_members(Gathering::Kind::kTeardown, 0, Need::kPossible);
     case WaitKind::kHost:
       return {{&join({Gathering::Kind::kHost, nullptr, process.world, 0, 0}, nullptr, party), Need::kCertain}};
@@ -154,7 +156,8 @@ std::vector<Gatherings::Requirement> Gatherings::add_wait(const Process& process
   }
 }
 
-// A kernel waits for its peers if it is known to, or, probably, if a rank that used to launch it too has stopped short.
+// A kernel waits for its peers if the knowledge tables say so. It probably does if another rank has launched it fewer
+// times and is now idle.
 std::optional<Gatherings::Requirement> Gatherings::add_peer_kernel(const Process& process, const Wait& wait) {
   if (!process.rank) return std::nullopt;
   const bool has_likelier_reason = std::ranges::any_of(process.batches, [&](const Batch& batch) {
@@ -221,7 +224,7 @@ void Gatherings::find_absent(const Key& key, Entry& entry) const {
     for (const Gathering::Party& party : gathering.parties) waiting.insert(party.member);
   }
   for (const Member* member : communicator.members) {
-    // Older evidence has no counts of splits, and a member that is not in one now must be taken for absent.
+    // Older traces do not count splits. There, a member that is not in the call now is taken to be absent.
     const std::optional<uint32_t> count = kind == Gathering::Kind::kMeeting ? member->meetings : member->splits;
     bool has_called = waiting.contains(member) || (count && number != 0 && *count >= number);
     if (kind == Gathering::Kind::kCollective) has_called = member->collective_count >= number;
@@ -239,7 +242,7 @@ void Gatherings::find_absent(const Key& key, Entry& entry) const {
   }
 }
 
-// Those who have not come have no member, so only the numbering can say who they are.
+// Ranks that have not called the creation have no Member yet, so they can be identified only by their rank numbers.
 void Gatherings::find_absent_from_creation(Entry& entry) const {
   Gathering& gathering = entry.gathering;
   const Communicator& communicator = *gathering.communicator;
@@ -252,7 +255,8 @@ void Gatherings::find_absent_from_creation(Entry& entry) const {
       std::ranges::all_of(communicator.members, [&](const Member* member) {
         return member->process->rank == member->rank && member->process->world == first.world;
       });
-  // Once a world has its own communicator, another of that size may as well reach into another world.
+  // If there are several worlds, only a process's first communicator is taken for its world's. A later one of the same
+  // size may span two worlds.
   const bool may_reach_out = job_.worlds.size() > 1 && communicator.members.front() != &first.members.front();
   if (!is_numbered_like_world || may_reach_out) return add_candidates(job_, entry);
   for (int rank = 0; rank < communicator.size; ++rank) {

@@ -12,15 +12,15 @@ namespace gputrace {
 // Whether an operation has to wait for the other side.
 enum class Need {
   kCertain,
-  kPossible,  // It may fit in NCCL's buffers.
-  kUnlikely,  // It does fit, as far as the evidence shows.
+  kPossible,  // The data may fit in NCCL's buffers.
+  kUnlikely,  // The data fits in NCCL's buffers, as far as the evidence shows.
 };
 
-// A member that has not come, or, without one, a process that may be the one that is missed.
+// A member that has not made the call. If `member` is null, the process is only a candidate for the missing one.
 struct Absence {
   const Process* process;
   const Member* member = nullptr;
-  bool came_too_late = false;  // It did come, once another had given up.
+  bool came_too_late = false;  // It made the call, but only after another rank had timed out.
 };
 
 class Gatherings {
@@ -28,7 +28,7 @@ class Gatherings {
   struct Entry {
     Gathering gathering;
     std::vector<Absence> absences;
-    // Members who have called it and then ended by themselves, and so may never have done their part.
+    // Members that made the call and then ended by themselves, and so may never have done their part.
     Processes dropped_out;
   };
   struct Requirement {
@@ -38,7 +38,7 @@ class Gatherings {
 
   explicit Gatherings(const Job& job);
 
-  // Empty if all its operations are known, from the other side, to have met their partners.
+  // Empty if the other ranks' evidence shows that all of the batch's operations have met their partners.
   const std::vector<Requirement>& of(const Batch& batch) const { return of_batches_.at(&batch); }
   const std::vector<Requirement>& of(const Wait& wait) const { return of_waits_.at(&wait); }
 
@@ -65,10 +65,10 @@ class Gatherings {
   std::map<std::pair<int, std::string_view>, uint64_t> fewest_launches_;  // By world and kernel, among idle ranks.
 };
 
-// It ended, or failed, on its own account. Whatever it was waiting for no longer explains its absence.
+// Whether the process ended or failed by itself. If so, its own waits no longer explain its absence.
 bool is_gone(const Process& process);
 
-// Nor does that of a process that a signal or a debugger has stopped.
+// Whether a signal or a debugger has stopped the process. If so, its own waits do not explain its absence either.
 inline bool is_stopped(const Process& process) { return process.sighting && process.sighting->is_stopped; }
 
 }  // namespace gputrace

@@ -20,8 +20,8 @@ void for_each_list(const Member& member, Visit visit) {
   for (const auto& [channel, operations] : member.transfers) visit(operations);
 }
 
-// Native stacks are cached near their top, so Python's say more where there are any. The sizes of transfers vary with
-// the data, as between experts.
+// The key by which two steps count as the same call. It prefers the Python stack, since native stacks are cached by
+// their top frames only. It ignores the size of a transfer, which can vary with the data, as between experts.
 auto call_of(const Step& step) {
   Operation operation = *step.operation;
   if (is_transfer(operation.kind)) operation.count = 0;
@@ -30,7 +30,7 @@ auto call_of(const Step& step) {
                     operation.module);
 }
 
-// What was called for the party's GPU, oldest first, ending with its operation.
+// The operations called on the party's GPU, oldest first, ending with the party's own operation.
 std::vector<Step> history_of(const Gathering::Party& party) {
   const Operation& last = *party.operation;
   std::vector<Step> steps;
@@ -44,7 +44,7 @@ std::vector<Step> history_of(const Gathering::Party& party) {
     });
   }
   std::ranges::stable_sort(steps, {}, [](const Step& step) { return step.operation->called_ns; });
-  // The operations of one group, or of one graph, may share their time.
+  // The operations of one NCCL group or one graph may share a timestamp, so drop those that follow the party's own.
   const auto own = std::ranges::find_if(steps, [&](const Step& step) {
     return step.member == party.member && step.operation->sequence == last.sequence &&
            step.operation->signature() == last.signature();
@@ -74,7 +74,8 @@ Habit habit_of(const Gathering::Party& party) {
   habit.since_ns = stray.operation->called_ns;
   if (habit.length == 0) return habit;
 
-  // Where a loop began, what came before it never came again, and its own last call had never led to another.
+  // Tell the start of a loop from a break of habit. At the start of a loop, the calls before it never recur, and the
+  // loop's last call has never led to any call but its first.
   const std::span<const Step> before_loop = std::span(steps).first(precedent + 1 - habit.length);
   const std::span<const Step> loop = std::span(steps).subspan(before_loop.size());
   const auto leads_on = [&](const Step& one, const Step& next) {

@@ -7,11 +7,11 @@ namespace gputrace {
 
 // How far the collectives and transfers that led up to one call repeat an earlier stretch of its thread's.
 struct Habit {
-  size_t length = 0;       // Counting that call. Zero if it never made it before.
-  bool is_steady = false;  // It has not strayed since its loop began, or for as long as is remembered.
-  int64_t since_ns = 0;    // When it made the last call before that stretch; zero if there was none.
+  size_t length = 0;       // In calls, including that one. Zero if the rank never made that call before.
+  bool is_steady = false;  // The rank has not strayed since its loop began, or as far back as is remembered.
+  int64_t since_ns = 0;    // When the rank made the last call before the repeated stretch; zero if there was none.
 
-  // The call that came before this one at the time that it repeats, if this time another did.
+  // The call that preceded this one in the earlier stretch, if a different call preceded it this time.
   const Member* omitted_on = nullptr;
   const Operation* omitted = nullptr;
 };

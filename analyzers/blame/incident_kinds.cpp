@@ -27,14 +27,15 @@ bool misses_a_peer(const Process& process) {
   });
 }
 
-// A watchdog that says nothing is known by what it does: after a real wait, it aborts the communicator or the process.
+// Whether a wait ended in a timeout that no message reports. The sign is that, after a real wait, a watchdog aborts the
+// communicator or the process.
 bool gave_up_on(const Job& job, const Process& process, const Wait& wait, const Incident& incident) {
   // PyTorch's watchdog polls for the start of a collective before it polls for its end.
   const bool is_for_ranks =
       waits_for_other_ranks(process, wait) || (wait.grip == Grip::kWatched && !process.batches.empty());
   if (wait.failed || !is_for_ranks) return false;
   const int64_t length_ns = length_of(job, process, wait);
-  // PyTorch also aborts its communicators whenever it exits.
+  // PyTorch also calls ncclCommAbort on every exit, so an abort means a timeout only after a wait of some length.
   const bool waited_in_vain =
       length_ns >= kLongWait || (length_ns >= kSecond / 4 && (misses_a_peer(process) || wait.kind != WaitKind::kGpu));
   if (wait.abandoned && wait.seen_ns <= incident.time_ns && waited_in_vain &&
@@ -46,7 +47,7 @@ bool gave_up_on(const Job& job, const Process& process, const Wait& wait, const 
   if (!is_silent || process.signal.value_or(SIGABRT) != SIGABRT) return false;
   if (failure == nullptr)
     return length_ns >= kLongWait && (wait.grip != Grip::kWatched || wait.abandoned || process.signal);
-  // Where only a watchdog polls, the program's own threads are free to fail for reasons of their own.
+  // If only a watchdog polls, the program's own threads are not blocked, and their failures are not timeouts.
   const bool is_by_program = failure->thread == process.pid || process.progress_ns.contains(failure->thread);
   if (wait.grip == Grip::kWatched) return !is_by_program && (failure->thread == wait.thread || length_ns >= kLongWait);
   return length_ns >= (failure->thread == wait.thread ? kSecond / 2 : kLongWait);
@@ -76,7 +77,7 @@ Incident::Kind kind_of(const Job& job, const Process& process, const Incident& i
     return Incident::Kind::kTimeout;
   if (incident.nccl_returned(nccl_result::kSystemError) || (incident.call != nullptr && !incident.call->is_nccl()))
     return Incident::Kind::kOwn;
-  // A log gives NCCL's words without its result, which for these is that of a lost peer.
+  // A log has NCCL's message but not its result code. Bad InfiniBand completions count as a lost peer.
   if (incident.call == nullptr && !process.provenance.is_traced && incident.nccl_cause) {
     const bool is_remote =
         incident.nccl_cause >= Meaning::kRetriesExceeded && incident.nccl_cause <= Meaning::kBadCompletion;
@@ -123,7 +124,8 @@ void classify_incidents(const Job& job, Process& process) {
       incident->kind = Incident::Kind::kSecondHand;
     if (incident->kind != Incident::Kind::kTimeout || process.gave_up_ns) continue;
     process.gave_up_ns = incident->time_ns;
-    // A watchdog may take a minute over its dumps before it ends the process.
+    // A watchdog may spend a minute on its dumps before it ends the process, so date the timeout by the end of the
+    // wait.
     for (const Wait& wait : process.waits) {
       const bool ended_earlier = !wait.is_open && wait.seen_ns - wait.since_ns >= kSecond;
       if (ended_earlier) process.gave_up_ns = std::min(*process.gave_up_ns, wait.seen_ns);

@@ -1,5 +1,5 @@
-// Whether a failure is a process's own, or only the end of a wait for others. Work in flight makes nobody a victim,
-// since on a GPU there nearly always is some.
+// Decides whether a failure is a process's own, or only the end of a wait for others. Unfinished GPU work alone does
+// not make a process a victim, since there nearly always is some.
 #pragma once
 
 #include "analyzers/model/job.hpp"

@@ -22,7 +22,7 @@ bool crashed(const Process& process) {
          signal == SIGTRAP;
 }
 
-// For a process that ended badly without an uncaught exception: the last thing that went wrong and stayed wrong.
+// For a process that ended badly without an uncaught exception, finds the last error that it did not recover from.
 Incident explain_bad_ending(const Process& process, const Detective& detective) {
   const auto last = [&](auto predicate) {
     const auto found = std::find_if(process.exceptions.rbegin(), process.exceptions.rend(), predicate);
@@ -41,12 +41,12 @@ Incident explain_bad_ending(const Process& process, const Detective& detective) 
           .time_ns = process.last_seen_ns};
 }
 
-// A notebook goes on after any exception, and a process after one in another thread.
+// A notebook survives any exception, and a process can survive one in a thread other than its main thread.
 void judge_survival(const Process& process, const Detective& detective, Incident& incident) {
   const Exception& outer = incident.wrapper != nullptr ? *incident.wrapper : *incident.exception;
   if (outer.how == Raised::kShown) incident.survived = true;
   if (outer.how != Raised::kUncaughtInThread) return;
-  // With a thread for each GPU, the others go on until they miss this one.
+  // With a thread for each GPU, the other threads go on only until they wait for this one, which is not survival.
   const bool leaves_a_communicator = std::ranges::any_of(process.members, [&](const Member& member) {
     return member.thread == outer.thread && member.closed_ns == 0 &&
            std::ranges::none_of(process.calls, [&](const Call& call) {
@@ -79,7 +79,8 @@ bool add_uncaught_exceptions(Process& process, const Detective& detective) {
   return interrupted;
 }
 
-// The process hangs or was stopped. A live one may be about to recover, or may have handled this and be idle.
+// Adds a failed call of a process that hangs or was stopped. A live process may be about to recover from it, or may
+// have handled it and be idle.
 void add_failed_call(Process& process, Incident incident, bool interrupted) {
   const bool is_sticky = incident.call->failed_for_good();
   const bool is_fresh = !process.ended() && process.provenance.read_ns - incident.time_ns < kSecond / 5;
@@ -112,7 +113,7 @@ void find_own_incidents(Process& process) {
     process.incidents.push_back(*printed);
 }
 
-// A worker's exception that another process raised again is the worker's incident, and only second-hand the other's.
+// If another process raised a worker's exception again, the incident is the worker's, and the copy is second-hand.
 void adopt_relayed_failure(Process& worker, const Process& relayer, Incident& relayed) {
   const auto original = std::find_if(worker.exceptions.rbegin(), worker.exceptions.rend(), [&](const Exception& one) {
     return one.is_python() && quotes(*relayed.exception, one);
@@ -141,7 +142,7 @@ void adopt_relayed_failures(Job& job) {
     children[process->parent].push_back(process.get());
     if (process->called_gpu) gpu_users.push_back(process.get());
   }
-  // A driver's workers need not be its children.
+  // The workers of a driver program, such as Ray's, need not be its children.
   constexpr int kMostDrivers = 8;
   int drivers = 0;
   for (const auto& process : job.processes) {
@@ -157,7 +158,7 @@ void adopt_relayed_failures(Job& job) {
 }
 
 bool is_nobodys_concern(const Process& process, const Incident& incident) {
-  // A launcher's own exception is news, unless it raised it while ending its workers.
+  // A launcher's own exception is reported, unless the launcher raised it while ending its workers.
   if (process.is_launcher && incident.call == nullptr &&
       (incident.exception == nullptr || !process.child_events.empty()))
     return true;

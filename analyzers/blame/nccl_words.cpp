@@ -13,11 +13,11 @@ constexpr unsigned kCuda = 1 << nccl_result::kCudaError, kSystem = 1 << nccl_res
 
 struct Complaint {
   Meaning meaning;
-  unsigned results;  // With which some release from 2.18 to 2.32 follows it.
+  unsigned results;  // The result codes that some NCCL release from 2.18 to 2.32 returns after this warning.
   bool is_of_transport = true;
 };
 
-// Of a text that has several of these meanings, the first counts.
+// If a message has several of these meanings, the first row counts.
 constexpr Complaint kComplaints[] = {{kTooManyFiles, kSystem | kInternal},
                                      {kSegmentRemoved, kSystem},
                                      {kSegmentNotMade, kSystem | kCuda},
@@ -45,7 +45,7 @@ constexpr Complaint kComplaints[] = {{kTooManyFiles, kSystem | kInternal},
 
 const Exception* recorded_words(const Process& process, const Incident& incident) {
   const auto found = std::ranges::find_if(process.nccl_messages, [&](const Exception& message) {
-    // An error that a poll brings is recorded once it has returned, as is the text.
+    // An error that a poll returns is recorded after the call, as is NCCL's message, so compare with the call's end.
     return std::abs(message.time_ns - incident.call->latest_ns()) < 2 * kSecond &&
            message.time_ns > incident.call->begin_ns - kSecond / 100;
   });
@@ -60,7 +60,7 @@ void add_nccl_words(const Process& process, Incident& incident) {
   const Exception* words = incident.call != nullptr ? recorded_words(process, incident) : nullptr;
   if (words != nullptr && words->how == Raised::kStaleNcclMessage) return;
   const bool is_recorded = words != nullptr;
-  // Where NCCL is linked statically, a framework's quotation is all there is.
+  // If NCCL is linked statically, its message is known only as quoted in the framework's exception.
   if (!is_recorded && incident.means(kAboutNccl)) words = incident.failure();
   if (words == nullptr) return;
   const auto* complaint =

@@ -8,7 +8,7 @@ namespace gputrace {
 // Sets the incident's nccl_said and nccl_cause.
 void add_nccl_words(const Process& process, Incident& incident);
 
-// Whether the cause lies in how the ranks reach each other, so that the rank which met it did nothing wrong.
+// Whether the cause lies in the transport between the ranks, so that the rank which reported it is not at fault.
 bool is_of_transport(const Incident& incident);
 
 }  // namespace gputrace

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kLongSilence = 25 * kSecond;
 
-// Helpers come and go as they please.
+// The processes that decide the job's outcome. Helpers are left out, since they may start and end at any time.
 Processes workers_of(const Job& job) {
   Processes workers, others;
   for (const auto& process : job.processes) {
@@ -27,7 +27,7 @@ bool has_fate(const Processes& processes, Fate fate) {
 
 bool lacks_ranks(const Job& job) { return !std::ranges::all_of(job.worlds, &World::complete); }
 
-// A driver that ends its workers, and then exits well, has finished its work.
+// A worker counts as finished if it succeeded, or if a driver program ended it and then exited with status 0.
 bool was_dismissed(const Process* worker) {
   if (worker->fate != Fate::kStoppedByLauncher) return worker->fate == Fate::kSucceeded;
   const Process* parent = worker->parent;
@@ -88,8 +88,8 @@ void add_missing_ranks(const Job& job, std::vector<Gap>& gaps) {
                   true});
 }
 
-// Only polls date the death of a process that nobody saw die. Without them, a wait may have been for a rank that
-// had died a moment before, or have lasted until it was read.
+// Only polls show when a vanished process died. Without them, its open wait may have lasted anything from a moment to
+// the whole time until the trace was read.
 bool may_have_hung(const Process& process) {
   const auto is_polled = [](const Wait& wait) { return wait.grip != Grip::kBlocked && wait.is_open; };
   // A wait in Gloo or the store leaves no call.
@@ -133,7 +133,8 @@ void add_unknown_endings(const Job& job, std::vector<Gap>& gaps) {
                   hides_a_wait});
 }
 
-// Ranks that wait in Gloo or the store look like this if nobody read their stacks, and so do ranks that all save.
+// Adds a gap if all ranks have long been silent. They may wait in Gloo or the store, or all be saving a checkpoint;
+// without their stacks these look the same.
 void add_silence(const Job& job, std::vector<Gap>& gaps) {
   Processes silent;
   int64_t shortest_ns = INT64_MAX;
@@ -170,7 +171,7 @@ std::string first_sign_of_failure(const Job& job) {
   return "";
 }
 
-// The last line of defence: no rule has explained what plainly happened.
+// Adds a gap if the job plainly waited, failed or hung and no rule says why, so that the report is not clean.
 void add_unexplained(const Job& job, const WaitGraph& waits, const Findings& findings, Ending ending,
                      std::vector<Gap>& gaps) {
   if (!findings.empty() && findings.front().severity != Severity::kNote) return;

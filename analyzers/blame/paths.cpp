@@ -19,7 +19,7 @@ bool is_same_line(const Frame& one, const Frame& other) {
   return one.line == other.line && is_same_function(one, other);
 }
 
-// A call as two numbers, which are equal across ranks for the same path and for the same module.
+// Hashes of a call's stack and of its module's name, which can be compared across ranks.
 struct Likeness {
   uint64_t path;
   uint64_t module;  // Zero if it has no name.
@@ -30,7 +30,7 @@ struct Likeness {
   }
 };
 
-// Up to `last`, latest first.
+// The member's collectives up to the sequence number `last`, latest first.
 std::vector<Likeness> latest_calls(Locator& locator, const Member& member, uint64_t last, size_t most) {
   const Process& process = *member.process;
   std::map<std::pair<uint32_t, uint32_t>, uint64_t> by_site;
@@ -45,7 +45,8 @@ std::vector<Likeness> latest_calls(Locator& locator, const Member& member, uint6
   return calls;
 }
 
-// Whether `late`, after some calls of its own from `at` on, has only repeated what `early` had called from there.
+// Whether `late` made some extra calls at index `at`, and since then has only repeated the calls of `early` with that
+// lag.
 bool lags_from(const std::vector<Likeness>& late, const std::vector<Likeness>& early, size_t at) {
   constexpr size_t kLongestLag = 64;
   for (size_t lag = 1; lag <= std::min(at, kLongestLag); ++lag) {
@@ -111,7 +112,7 @@ uint64_t first_shifted_pair(Locator& locator, const Member& one, const Member& o
   constexpr size_t kMostCompared = 1 << 16;
   const std::vector<Likeness> ones = latest_calls(locator, one, sequence, kMostCompared);
   const std::vector<Likeness> others = latest_calls(locator, other, sequence, ones.size());
-  // Where the evidence begins with the ranks already out of step, its first pair is not where they parted.
+  // If the evidence begins with the ranks already out of step, its first pair of calls is not where they diverged.
   const bool shows_start = others.size() == sequence;
   constexpr size_t kLongestLead = 64;
   for (size_t at = others.size(); at-- > 1;) {

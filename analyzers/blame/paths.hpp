@@ -13,7 +13,7 @@ class Path {
   size_t shared_with(const Path& other) const;
   bool operator==(const Path& other) const;
 
-  // One of a frame's blocks.
+  // A block of source code, such as a loop or a branch, around the frame at `depth`.
   struct Block {
     size_t depth;
     SourceBlock lines;
@@ -25,7 +25,7 @@ class Path {
 
   // The innermost branch on the rank that this path has taken and the other has not; for a decorator, its frame.
   std::optional<Frame> rank_condition_against(const Path& other) const;
-  // The innermost frame that differs from the other's and is no framework's.
+  // The innermost frame that differs from the other path's and is not in a framework.
   std::optional<Frame> innermost_own_frame(const Path& other) const;
 
   std::vector<Frame> frames;  // Outermost first.
@@ -35,9 +35,9 @@ class Path {
   const Process* process_;
 };
 
-// Ranks that have come out of step go on pairing calls of one size that were not meant for each other. This finds the
-// first of those pairs before `sequence`, or else returns that. Calls from different lines after which the ranks are in
-// step again, as barriers often are, do not count.
+// NCCL goes on pairing the calls of ranks that are out of step as long as their sizes agree. Returns the first such
+// wrong pair before `sequence`, or `sequence` if there is none. Calls from different lines do not count if the ranks
+// are in step again afterwards, as is common with barriers.
 uint64_t first_shifted_pair(Locator& locator, const Member& one, const Member& other, uint64_t sequence);
 
 // How often the process has called collectives by that path, since it started.

@@ -1,4 +1,5 @@
-// Which process is which rank of which world. Variables are a claim; communicators are what happened.
+// Decides which process is which rank of which world. Environment variables are only a claim, so communicators outweigh
+// them.
 #include <algorithm>
 
 #include "analyzers/blame/steps.hpp"
@@ -41,7 +42,8 @@ class Numbering {
   void run() {
     take_declared_ranks();
     merge_declared_worlds();
-    // The oldest first: a link between two worlds is made after them, and may be larger than either.
+    // Go from the oldest communicator on: one that links two worlds is created after them, and may be larger than
+    // either.
     for (const Communicator& communicator : job_.communicators) {
       const auto has_no_rank = [](const Member* member) { return !member->process->rank; };
       if (std::ranges::any_of(communicator.members, has_no_rank) && spans_processes(communicator) &&
@@ -83,7 +85,7 @@ class Numbering {
     }
   }
 
-  // From the strongest sign of belonging together to the weakest. No sign joins two processes that hold one rank.
+  // Merges by the strongest sign of belonging together first. Two processes with the same rank are never merged.
   void merge_declared_worlds() {
     const auto counts_as_declared = [](const Member& member) {
       return member.rank == member.process->declared.rank && member.size == member.process->declared.world_size;
@@ -136,7 +138,8 @@ class Numbering {
     groups_[into].by_rank.merge(groups_[from].by_rank);
   }
 
-  // A subgroup may be made before its world. A link to another program is no world.
+  // A subgroup's communicator may be created before its world's. A communicator that links to another program does not
+  // count as the larger one.
   static bool lies_within_a_larger(const Communicator& communicator) {
     return std::ranges::any_of(communicator.members.front()->process->members, [&](const Member& other) {
       const Communicator& larger = *other.communicator;
@@ -149,7 +152,7 @@ class Numbering {
     });
   }
 
-  // Gives the members that have no rank theirs in this communicator, if that fits those who have one.
+  // Gives each process without a rank its rank in this communicator, if that agrees with the ranks already known.
   void number_by(const Communicator& communicator) {
     std::optional<size_t> group;
     for (const Member* member : communicator.members) {
@@ -172,7 +175,7 @@ class Numbering {
     }
   }
 
-  // A world none of whose ranks has joined any communicator yet is probably the one that this is being made for.
+  // A world in which no rank has joined a communicator yet is probably the one that this communicator is for.
   size_t group_awaiting(const Communicator& communicator) {
     const auto found = std::ranges::find_if(groups_, [&](const Group& group) {
       const auto has_joined_nothing = [](const auto& entry) { return entry.second->members.empty(); };
@@ -202,7 +205,7 @@ class Numbering {
       World& world = job_.worlds[process->world];
       const Process*& holder = world.by_rank[*process->rank];
       if (holder == nullptr || holder->members.empty() || !process->members.empty()) holder = process.get();
-      // A launcher that gives ranks need not give their number.
+      // A launcher that sets the rank need not set the world size.
       for (const Member& member : process->members) {
         if (groups_[known->first].size == 0 && member.rank == process->rank && member.origin != Origin::kInitAll)
           world.size = std::max(world.size, member.size);

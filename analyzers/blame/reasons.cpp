@@ -10,7 +10,8 @@ namespace {
 using Party = Gathering::Party;
 using BlockKind = SourceBlock::Kind;
 
-// The others come from outside the rank, or are how Python ends a loop.
+// False for timeouts, lost peers and interruptions, which come from outside the rank, and for exceptions that end a
+// loop.
 bool is_own_failure(const Exception& exception) {
   const bool is_peers_doing = exception.means(Meaning::kBetweenRanks) &&
                               (exception.means(Meaning::kTimedOut) || exception.means(Meaning::kConnectionLost));
@@ -29,7 +30,7 @@ bool has_stepped_between(const Process& process, int64_t after_ns, int64_t befor
                              [&](int64_t step_ns) { return step_ns > after_ns && step_ns < before_ns; });
 }
 
-// The lines of the handler's function that it leaves out: the rest of the `try`, or of the loop around it.
+// The lines that a caught exception skips: the rest of the `try`, or of the loop around it.
 std::optional<SourceBlock> lines_left_out(const std::vector<SourceBlock>& blocks, int raised_at) {
   const auto attempt = std::ranges::find_if(blocks, [](const SourceBlock& block) {
     return block.kind == BlockKind::kTry || block.kind == BlockKind::kSkippingTry;
@@ -82,7 +83,7 @@ const Exception* held_up_exception(Locator& locator, const Process& process) {
   if (exception == nullptr || process.succeeded() || has_stepped_between(process, exception->time_ns, kAtTheEnd))
     return nullptr;
   const Sighting::Thread* seen = process.sighting ? process.sighting->main_thread() : nullptr;
-  // A sighting brings the exception that it saw, so without one the handler is over.
+  // A snapshot records the exception that is being handled. If the latest one is older, its handler has finished.
   if (seen != nullptr && exception->time_ns < process.sighting->taken_ns - kSecond) return nullptr;
   const Call* last = process.last_call();
   const Site site = seen != nullptr ? seen->site : last != nullptr ? last->site : Site{};
@@ -93,7 +94,7 @@ const CaughtExceptions* skipping_exceptions(Locator& locator, const Process& pro
   const CaughtExceptions* latest = nullptr;
   for (const CaughtExceptions& caught : process.caught) {
     const Frame handler = handler_of(process, caught);
-    // A loop that is driven by next() ends in this way on every rank, sooner or later.
+    // StopIteration is ignored, because a loop that calls next() ends with it on every rank sooner or later.
     if (handler.id == 0 || caught.type == "StopIteration" || (latest != nullptr && caught.last_ns < latest->last_ns))
       continue;
     if (times_caught_at(process, handler, caught.type) > times_caught_at(other, handler, caught.type) &&
@@ -116,7 +117,7 @@ std::optional<LongerLoop> longer_loop(Locator& locator, const Party& party, cons
   const Path own(locator, process, party.operation->site), before(locator, process, together->site);
   const Path others(locator, *other.process, other.operation->site);
   if (calls_by(locator, *other.process, own) == 0) return std::nullopt;
-  // Lightning evaluates from inside its loop over the batches, once it has run out of them.
+  // Lightning evaluates from inside its loop over the batches, once it has run out of batches.
   const auto evaluates = [](const Path& path) { return passes(path.frames, Landmark::kEvaluation); };
   const bool other_went_to_evaluate = evaluates(others) && !evaluates(own) && !evaluates(before);
   const Path step(locator, process, process.steps.site);
@@ -133,7 +134,7 @@ std::optional<LongerLoop> longer_loop(Locator& locator, const Party& party, cons
 
 std::optional<uint64_t> step_of(const Process& process, Site site, int64_t time_ns) {
   const std::optional<uint64_t> step = process.steps.at(time_ns);
-  // Backward passes are counted as they begin.
+  // A backward pass is counted as a step when it begins, so a call inside it belongs to an unfinished step.
   const bool is_unfinished = step > 0U && process.steps.basis == Steps::Basis::kBackward &&
                              passes(process.stacks.python(site.python), Landmark::kBackward);
   return is_unfinished ? *step - 1 : step;

@@ -19,8 +19,8 @@ bool was_cut_short(const Process& process) {
   return (process.rank || !process.members.empty()) && !process.was_replaced && (lost_its_peers || was_stopped);
 }
 
-// What stays the same when a fault comes back: the hardware that failed under whatever job, or else the user's
-// function, wherever it runs and whatever is edited elsewhere in the file.
+// Identifies a fault across runs: by the GPU for a hardware fault, and otherwise by the user's file and function, which
+// do not change with the host or with edits elsewhere in the file.
 std::string subject_of(const Finding& finding) {
   if (finding.category == Category::kHardware && !finding.culprits.empty()) {
     const auto& [process, ordinal] = finding.culprits.front();
@@ -52,7 +52,7 @@ class Resolver {
   }
 
  private:
-  // The proposals of one rule.
+  // Merges the proposals of one rule, and drops those that explain nothing new.
   Findings fold(std::span<Proposal> proposals) {
     Findings merged;
     std::map<std::string, size_t> index_of;
@@ -85,10 +85,10 @@ class Resolver {
     const auto is_covered = [&](const Process* process) { return covered_.contains(process); };
     if (!incidents.empty())
       return !std::ranges::all_of(incidents, [&](const Incident* one) { return explained_.contains(one); });
-    // Ranks that are out of step on one communicator are so on their others.
+    // Ranks that are out of step on one communicator are out of step on their others too, so report only the first.
     if (depth == Depth::kDisagreement && std::ranges::any_of(standstills, is_covered)) return false;
     if (!standstills.empty()) return !std::ranges::all_of(standstills, is_covered);
-    // A warning about a process adds nothing to an error of its own.
+    // Drop a warning about processes that an error already blames.
     const auto is_blamed = [&](const Culprit& culprit) { return blamed_.contains(culprit.process); };
     return depth != Depth::kObservation || finding.severity != Severity::kWarning || finding.culprits.empty() ||
            !std::ranges::all_of(finding.culprits, is_blamed);
@@ -150,7 +150,7 @@ class Resolver {
     for (const Process* process : standstills) {
       if (waits_.any_wait_ns(*process) > 0 && !guilty.contains(process)) waiting.push_back(process);
     }
-    // Once one process has ended over it, launchers and broken connections take the rest along.
+    // Once one process has ended because of this fault, launchers and broken connections end the others.
     const auto has_ended_badly = [](const Process* process) {
       return process->fate == Fate::kFailed || process->gave_up_ns || process->fate == Fate::kLostPeer;
     };
@@ -172,7 +172,7 @@ class Resolver {
       for (const Process* process : *processes) cover(*process);
     }
 
-    // These rules have said in their own words where their processes stand.
+    // The rules at these depths describe their processes' waits themselves.
     if (depth != Depth::kDisagreement && depth != Depth::kCycle && depth != Depth::kStall)
       describe_waits(fallout, finding);
     const bool says_who_waits = depth == Depth::kDeath || depth == Depth::kTransport || depth == Depth::kAbsence;
@@ -187,7 +187,7 @@ class Resolver {
                                            ended.size() == 1 ? "is a victim" : "are victims"));
   }
 
-  // It had already given up a wait that this finding does not explain, as in another world of the job.
+  // Whether the process gave up a wait that this finding does not explain, such as one in another world of the job.
   bool has_another_reason(const Process& process, const Processes& waiting) const {
     return process.gave_up_ns && waits_.any_wait_ns(process) > 0 && job_.worlds.size() > 1 &&
            std::ranges::count(waiting, &process) == 0;
@@ -221,8 +221,8 @@ class Resolver {
   const WaitGraph& waits_;
   Locator& locator_;
   std::set<const Incident*> explained_;
-  std::set<const Process*> covered_;  // A finding says why they stopped.
-  std::set<const Process*> blamed_;   // By an error.
+  std::set<const Process*> covered_;  // Processes whose standstill a finding explains.
+  std::set<const Process*> blamed_;   // Processes that an error names as culprits.
 };
 
 }  // namespace

@@ -6,23 +6,23 @@
 
 namespace gputrace {
 
-// How far back in the chain from cause to symptom a rule's findings lie. Of two that explain the same thing, the
-// earlier stands.
+// How far back in the chain from cause to symptom a rule's findings lie. If two findings explain the same thing, the
+// one with the earlier depth is kept.
 enum class Depth {
   kHardware,
   kSetUp,         // The process could not have worked, as it was installed or started.
   kMisuse,        // A mistake in the program, of which the failure is a consequence.
   kEarlierWork,   // The failure belongs to an earlier call than the one that reported it.
   kRefusal,       // The failure itself, and its circumstances.
-  kDisagreement,  // Between ranks. They then hang, time out or die.
+  kDisagreement,  // Ranks disagree, and then hang, time out or die.
   kDeath,
   kTransport,
   kCycle,
-  kStuckGpu,  // Its rank is absent from later collectives, and holds up those that it has called.
+  kStuckGpu,  // The GPU's rank misses later collectives, and holds up those that it has called.
   kAbsence,
   kStall,
   kUnexplained,
-  kObservation,  // It explains nothing.
+  kObservation,  // The finding explains no failure or hang.
 };
 
 struct Proposal {

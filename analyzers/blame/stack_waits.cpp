@@ -1,5 +1,5 @@
-// Gloo and the store are out of the shim's sight, and so is everything in a process that ran without it. A thread
-// that waits there is known by its stack: one that was read from outside, or that of the exception that ended the wait.
+// The shim does not record Gloo or the store, nor anything in a process that ran without it. Such waits are inferred
+// from a stack: one that was read from outside, or that of the exception that ended the wait.
 #include <algorithm>
 
 #include "analyzers/blame/steps.hpp"
@@ -18,7 +18,7 @@ void add_from_exception(Process& process) {
   for (const Incident& incident : process.incidents) {
     const bool ended_a_wait = incident.means(Meaning::kTimedOut) || incident.means(Meaning::kConnectionLost);
     if (!ended_a_wait || !incident.means(Meaning::kFromGlooOrStore) || incident.call != nullptr) continue;
-    // When it began is unknown. What a process does while it fails is no progress.
+    // The start of the wait is unknown, so take the last progress, unless that came after the failure.
     const int64_t progress_ns = process.last_progress_ns();
     const bool is_bounded = progress_ns != 0 && progress_ns < incident.time_ns;
     process.waits.push_back({.kind = WaitKind::kHost,
@@ -39,17 +39,17 @@ void add_from_sighting(Process& process, const Sighting& sighting) {
     return thread.meanings.has(Meaning::kRunsBackward) && thread.meanings.has(Meaning::kInGpuLibrary);
   });
   for (const Sighting::Thread& thread : sighting.threads) {
-    // The driver's and NCCL's own threads are always inside them.
+    // Skip the driver's and NCCL's own threads, which are always inside those libraries.
     const bool is_programs = thread.is_main || thread.site.python != 0;
     if (!is_programs || has_recorded_wait(process, thread.id)) continue;
-    // backward() leaves its calls to the autograd threads.
+    // backward() makes its GPU calls on the autograd threads, so its caller waits whenever they do.
     const bool in_library =
         thread.meanings.has(Meaning::kInGpuLibrary) || (backward_waits && thread.meanings.has(Meaning::kInBackward));
     const bool in_collective = thread.meanings.has(Meaning::kInHostCollective);
     if (calls_are_known ? !in_collective || in_library || thread.still_ns == 0 : !in_library && !in_collective)
       continue;
-    // Watching begins some seconds after the last call, or is one short look. A thread that never moved in that time
-    // has probably been there since that call.
+    // Stacks are watched only from some seconds after the last call, or read just once. A thread that never moved while
+    // it was watched has probably been there since that call.
     int64_t since_ns = sighting.taken_ns - thread.still_ns;
     const int64_t progress_ns = calls_are_known ? process.last_progress_ns() : 0;
     if (progress_ns != 0 && (thread.still_ns < kSecond || since_ns - progress_ns < kLongWait))

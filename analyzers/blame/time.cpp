@@ -9,7 +9,8 @@ int64_t lived_since(const Job& job, const Process& process, int64_t since_ns) {
   if (process.state == State::kRunning && provenance.read_on_own_host) return provenance.read_ns - since_ns;
   int64_t seen_ns = std::max(process.last_seen_ns, process.signalled_ns.value_or(0));
   if (process.sighting) seen_ns = std::max(seen_ns, process.sighting->taken_ns);
-  // A parent may reap a child long after its death, unless it was waiting for just that.
+  // A parent may reap a child long after its death, so trust that time only if the parent is a launcher or sent the
+  // signal.
   if (process.signalled_ns || (process.parent != nullptr && process.parent->is_launcher))
     seen_ns = std::max(seen_ns, process.ended_ns.value_or(0));
   if (process.ended()) return seen_ns - since_ns;

@@ -8,7 +8,7 @@ namespace gputrace {
 // A shorter wait may be an accident of when the evidence was taken, or the job stopped.
 inline constexpr int64_t kLongWait = 5 * kSecond;
 
-// A time of the process's own, in a form that can be compared with other hosts'.
+// Converts a time on the process's own clock to job time, which can be compared across hosts.
 inline int64_t job_time(const Process& process, int64_t time_ns) { return time_ns + process.clock_offset_ns; }
 
 // How long the process is known to have lived since then.

@@ -8,7 +8,7 @@
 namespace gputrace {
 namespace {
 
-// Running jobs are full of waits this short.
+// Waits shorter than this are normal in a running job.
 constexpr int64_t kPassingWait = kSecond;
 
 int64_t progress_of_others(const Process& process, int thread) {
@@ -22,13 +22,13 @@ int64_t progress_of_others(const Process& process, int thread) {
 // Whether the wait keeps the thread that uses the member from making its next call.
 bool holds_up(const Process& process, const Wait& wait, const Member& member) {
   if (member.thread == wait.thread || member.thread == 0) return true;
-  // One thread for each GPU.
+  // With a thread for each GPU, a wait on one GPU does not block the thread of another.
   if (wait.device != kNoDevice && member.device != kNoDevice && wait.device != member.device) return false;
   const auto progress = process.progress_ns.find(member.thread);
   return progress == process.progress_ns.end() || progress->second < wait.since_ns + kPassingWait;
 }
 
-// When the last rank called the last of the collectives that the wait stands behind, by the process's own clock.
+// The latest time at which any rank called a collective that this wait is behind, on the process's own clock.
 int64_t last_arrival_ns(const Process& process, const Wait& wait) {
   int64_t latest_ns = 0;
   for (const size_t index : wait.batches) {
@@ -90,13 +90,14 @@ WaitGraph::Thread WaitGraph::thread_of(const Process& process, const Wait& wait)
     if (!gatherings_->of(batch).empty()) thread.batches.push_back(&batch);
   }
   std::ranges::reverse(thread.batches);
-  // Other ranks saw its collectives finish. What was queued behind those could not start before all had come.
+  // Other ranks saw this wait's collectives finish. The kernels queued behind them could not start until the last rank
+  // had called them, so count the wait from then.
   if (thread.batches.empty() && !wait.kernels.empty())
     thread.waiter.waited_ns -= std::clamp(last_arrival_ns(process, wait) - wait.since_ns, int64_t{0},
                                           std::max<int64_t>(thread.waiter.waited_ns, 0));
   const auto is_of_transfers = [](const Batch* batch) { return is_transfer(batch->items.front().operation.kind); };
   thread.is_for_transfers = !thread.batches.empty() && std::ranges::all_of(thread.batches, is_of_transfers);
-  // A thread that listens for a message holds nothing up while the others work.
+  // A thread that waits for a transfer holds nothing up while the process's other threads make progress.
   if (thread.is_for_transfers && wait.grip != Grip::kWatched) {
     const int64_t overlap_ns = progress_of_others(process, wait.thread) - wait.since_ns;
     thread.waiter.waited_ns -= std::max<int64_t>(overlap_ns, 0);
@@ -105,7 +106,7 @@ WaitGraph::Thread WaitGraph::thread_of(const Process& process, const Wait& wait)
   const bool lost_its_peers = process.gave_up_ns || process.incident_of(Incident::Kind::kLostPeer) != nullptr;
   const bool is_settled =
       process.fate != Fate::kRunning || lost_its_peers || length_of(job_, process, wait) >= kPassingWait;
-  // A watchdog that ends the process over a collective has settled what the program was really waiting for.
+  // A watchdog's poll counts as a real wait once the process has timed out or lost a peer during a collective.
   const bool is_strong =
       wait.grip != Grip::kWatched || (lost_its_peers && !thread.is_for_transfers && !thread.batches.empty());
   thread.holds_thread =
@@ -147,7 +148,7 @@ void WaitGraph::link_batches(const Process& process) {
           const Member* member = process.member(item.member);
           return member != nullptr && member->communicator->size != 1 && !is_transfer(item.operation.kind);
         });
-    // Then it has started, so all that was ahead of it is over.
+    // A batch that has met its partners has started, so all work ahead of it has finished.
     if (has_met_partners) continue;
     link(end, start);
     for (const size_t earlier : batch.behind) link(start, end_of(process, process.batches[earlier]));
@@ -164,7 +165,8 @@ void WaitGraph::link_wait(const Thread& thread) {
       link(thread.node, end_of(process, batch));
       continue;
     }
-    // Connecting needs the others' calls, but nothing of their streams. A full queue needs what is ahead.
+    // A call that blocks while it connects needs only the other ranks' calls, not their streams. One that blocks on a
+    // full queue needs the work ahead of it.
     for (const auto& [entry, need] : gatherings_->of(batch))
       link(thread.node, nodes_of_.at(entry).called, std::min(need, Need::kPossible));
     for (const size_t earlier : batch.behind)
@@ -177,7 +179,7 @@ void WaitGraph::link_wait(const Thread& thread) {
   for (const auto& [entry, need] : gatherings_->of(wait)) link(thread.node, nodes_of_.at(entry).called, need);
 }
 
-// The waits that keep the process from coming. If there are none, it is a root.
+// The waits that keep the absent process from making its call. If there are none, the process is a root.
 std::vector<WaitGraph::Node> WaitGraph::reasons_for(const Absence& absence) const {
   std::vector<Node> reasons;
   for (const size_t index : processes_.at(absence.process).threads) {
@@ -189,7 +191,7 @@ std::vector<WaitGraph::Node> WaitGraph::reasons_for(const Absence& absence) cons
   return reasons;
 }
 
-// Of ranks that may be the missing one, those in the most suspicious state.
+// Of the candidates for the missing rank, returns those in the most suspicious state.
 std::vector<Absence> WaitGraph::likeliest(const std::vector<Absence>& candidates) const {
   enum Suspicion { kFailed, kStuckOnItsGpu, kQuiet, kBusy, kLeft, kWaiting };
   const auto suspicion = [&](const Absence& absence) {
@@ -226,9 +228,9 @@ void WaitGraph::link_gathering(Entry& entry) {
     for (const Node reason : reasons) link_to(reason, gathering.absent_are_certain);
   }
   for (const Process* process : entry.dropped_out) {
-    // A stopped process's GPU works on, but its proxy threads do not.
+    // The GPU of a stopped process keeps running, but NCCL's proxy threads in that process do not.
     Need need = is_stopped(*process) ? Need::kPossible : Need::kCertain;
-    // One that exited well may just not have looked whether its part was done.
+    // A process that exited with status 0 has probably done its part, and only did not wait to see it finish.
     if (process->succeeded()) need = Need::kUnlikely;
     link(started, processes_.at(process).absent, need);
   }
@@ -249,7 +251,7 @@ std::vector<bool> WaitGraph::leading_to_a_cause() const {
   return graph_.leading_to(causes);
 }
 
-// What may or may not hold a wait up counts only for a wait that nothing more certain explains.
+// Adds doubtful edges only for waits that no more certain edge explains.
 void WaitGraph::admit_doubtful_links() {
   for (const Need level : {Need::kPossible, Need::kUnlikely}) {
     if (std::ranges::count(doubtful_, level, &Link::need) == 0) continue;

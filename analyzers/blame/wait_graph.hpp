@@ -12,19 +12,19 @@ namespace gputrace {
 // A root: others wait for it, and it waits for nobody.
 struct Absentee {
   const Process* process;
-  bool is_certain;  // They cannot go on without it. Otherwise it is only the likeliest reason for their wait.
-  bool is_one_of_several = false;  // Of which any one may be the reason.
+  bool is_certain;  // The others cannot go on without it. If false, it is only the likeliest reason for their wait.
+  bool is_one_of_several = false;  // It is one of several candidates, any of which may be the reason.
   bool came_too_late = false;
-  bool held_up_for_long = false;  // Somebody's wait for it is serious.
+  bool held_up_for_long = false;  // At least one wait for it is among serious_waits().
 };
 
 // A root: waits that lead back to themselves.
 struct Cycle {
-  // The processes of the cycle that are stuck at one thing.
+  // The processes of the cycle that are stuck at one gathering.
   struct Side {
     const Gathering* gathering;
     std::vector<Gathering::Party> parties;
-    const Gathering* then = nullptr;  // What they have queued behind it, that the others need first.
+    const Gathering* then = nullptr;  // A gathering that they have queued behind it, and that the others need first.
   };
 
   std::vector<Side> sides;
@@ -34,16 +34,18 @@ struct Cycle {
 // A root: a serious wait for which nobody is missing.
 struct Stall {
   Waiter waiter;
-  // The first thing in its way that all have called. Null if only its own GPU's work is.
+  // The first gathering that blocks the waiter although all ranks have called it. Null if only work on the waiter's own
+  // GPU blocks it.
   const Gathering* gathering = nullptr;
-  std::vector<Work> kernels;  // Of the wait's, those that may still be unfinished.
+  std::vector<Work> kernels;  // The wait's kernels that may still be unfinished.
 };
 
 class WaitGraph {
  public:
   explicit WaitGraph(const Job& job);
 
-  // The waits that have lasted long, or that ended in a timeout. A posted receive beside a running host is none.
+  // The waits that have lasted long, or that ended in a timeout. A pending receive does not count while the host goes
+  // on working.
   const std::vector<Waiter>& serious_waits() const { return serious_; }
   const std::vector<Absentee>& absentees() const { return absentees_; }
   const std::vector<Cycle>& cycles() const { return cycles_; }
@@ -52,7 +54,7 @@ class WaitGraph {
   // All that waits for these processes, directly or through others, however briefly.
   struct Fallout {
     std::vector<Waiter> waiters;
-    std::vector<const Gathering*> gatherings;  // From which somebody is absent; the nearest to the processes first.
+    std::vector<const Gathering*> gatherings;  // Those with an absent member, the nearest to the processes first.
   };
   Fallout waiting_for(const Processes& processes) const;
 
@@ -60,7 +62,7 @@ class WaitGraph {
   int64_t nccl_wait_ns(const Process& process) const;
   // The longest wait of one of its threads for anything.
   int64_t any_wait_ns(const Process& process) const;
-  // Those from which somebody is absent, and that somebody waits for.
+  // The gatherings that have an absent member and that some thread waits for.
   std::vector<const Gathering*> missed_gatherings() const;
 
  private:
@@ -71,19 +73,19 @@ class WaitGraph {
     Waiter waiter;
     Node node;
     std::vector<const Batch*>
-        batches;  // Of its own process, that it waits for and that others must join; oldest first.
+        batches;  // The process's batches that the thread waits for and that other ranks must join, oldest first.
     bool is_for_transfers;
-    bool holds_thread;  // It is a reason for the process to be absent elsewhere.
+    bool holds_thread;  // The wait can explain why the process is absent from another gathering.
     bool is_serious = false;
   };
   struct ProcessNodes {
     Node absent;
-    Node first_batch;  // Each has two nodes: that it starts, and that it ends.
+    Node first_batch;  // Each batch has two nodes: its start and its end.
     std::vector<size_t> threads;
   };
   struct GatheringNodes {
-    Node called;   // All have called it.
-    Node started;  // And it has reached the head of each one's stream.
+    Node called;   // All members have called the operation.
+    Node started;  // The operation has also reached the head of each member's stream.
   };
   struct Link {
     Node from;

@@ -13,7 +13,8 @@ bool is_in_nccl(const Process& process, const Wait& wait) {
       wait.kernels, [&](const Work& work) { return process.kernel(work.kernel).meanings.has(Meaning::kIsNccl); });
 }
 
-// Work that is ahead of a collective which another rank has finished is over.
+// The wait's kernels that may be unfinished. A kernel queued ahead of a collective that another rank has finished must
+// have finished too.
 std::vector<Work> kernels_in_doubt(const Process& process, const Wait& wait, const Gatherings& gatherings) {
   int64_t settled_ns = 0;
   for (const size_t index : wait.batches) {
@@ -25,7 +26,7 @@ std::vector<Work> kernels_in_doubt(const Process& process, const Wait& wait, con
   }
   std::vector<Work> kernels = wait.kernels;
   std::erase_if(kernels, [&](const Work& work) { return work.launched_ns < settled_ns; });
-  // Only one launch of each kernel is listed, so a later one may be what runs.
+  // Only one launch of each kernel is listed, so if none is left, a later launch may be the one that is running.
   return kernels.empty() ? wait.kernels : kernels;
 }
 
@@ -39,7 +40,7 @@ std::vector<WaitGraph::Node> WaitGraph::serious_nodes() const {
   return nodes;
 }
 
-// Each wait is listed at the first thing in its own way from which somebody is absent.
+// Assigns each wait to the first gathering that blocks it and has an absent member.
 void WaitGraph::assign_waiters() {
   for (const Thread& thread : threads_) {
     const auto is_missed = [](const Gatherings::Requirement& requirement) {
@@ -77,7 +78,7 @@ void WaitGraph::find_absentees() {
     named.insert(entry.dropped_out.begin(), entry.dropped_out.end());
   }
 
-  // A rank whose watchdog sees it held up by another root may be blocked in a call that is not recorded.
+  // A rank whose watchdog sees it held up by another root may be blocked in an unrecorded call, and so be no true root.
   std::vector<Node> plain_roots;
   const auto has_watched_wait = [&](const ProcessNodes& nodes) {
     return std::ranges::any_of(
@@ -108,7 +109,7 @@ Cycle WaitGraph::cycle_of(const std::vector<Node>& nodes) const {
   };
   Cycle cycle{};
   std::map<const Entry*, size_t> side_of;
-  // Each process stands, with each of its GPUs, at the first thing of the cycle that it is waiting to get through.
+  // Each GPU of each process is put on the side of the first gathering in the cycle that blocks it.
   std::map<std::pair<const Process*, int>, size_t> side_of_gpu;
   const auto take_side = [&](const Process& process, const Member* member, const Batch* batch,
                              const std::vector<Gatherings::Requirement>& requirements) {
@@ -149,8 +150,8 @@ Cycle WaitGraph::cycle_of(const std::vector<Node>& nodes) const {
   return cycle;
 }
 
-// The traces of a live job are read one after another, so a cycle of short waits may never have existed. One between
-// streams needs no more than the order of calls that were all made, and in a job that has ended nothing moves.
+// The traces of a live job are read one after another, so a cycle of short waits may never have existed. Short waits
+// suffice only if the cycle follows from the order of calls that were all made, or if the job has ended.
 void WaitGraph::find_cycles() {
   std::vector<Node> lasting;
   for (const Thread& thread : threads_) {
@@ -174,7 +175,7 @@ void WaitGraph::find_cycles() {
     const bool all_was_called =
         std::ranges::all_of(cycle.sides, [](const Cycle::Side& side) { return side.gathering->absent.empty(); });
     const bool counts = is_long_awaited[nodes.front()] || (cycle.is_certain && (is_frozen || all_was_called));
-    // A guess is needless where a rank that waits for nobody holds the same waits up.
+    // Drop an uncertain cycle if a rank that waits for nobody explains the same waits.
     const bool is_needless = !cycle.is_certain && leads_to_absentee[nodes.front()];
     if (counts && !is_needless && !cycle.sides.empty()) cycles_.push_back(std::move(cycle));
   }
@@ -186,11 +187,11 @@ void WaitGraph::find_stalls() {
   for (const Thread& thread : threads_) {
     const Wait& wait = *thread.waiter.wait;
     const Process& process = *thread.waiter.process;
-    // A watchdog that has stopped polling, in a process that goes on, may just have lost interest.
+    // If a watchdog has stopped polling and its process has not timed out, the wait may no longer matter.
     const bool is_stale = wait.grip == Grip::kWatched && !wait.is_open && !process.gave_up_ns;
     if (is_explained[thread.node] || !is_long_awaited[thread.node] || is_stale) continue;
     if (!thread.is_serious) {
-      // It holds others up, but so briefly that it must have been busy with something else before.
+      // This thread holds others up, but has waited so briefly that its process must have been late for another reason.
       const bool is_new_root = std::ranges::count(absentees_, &process, &Absentee::process) == 0 &&
                                !std::ranges::any_of(processes_.at(&process).threads,
                                                     [&](size_t index) { return threads_[index].is_serious; });
@@ -206,7 +207,7 @@ void WaitGraph::find_stalls() {
       if (wait.kernels.empty())
         std::ranges::copy(gatherings_->of(process.batches[index]), std::back_inserter(requirements));
     }
-    // A small send is over as soon as it has started.
+    // A small send finishes as soon as it starts, so the unfinished kernels are the likelier cause.
     if (!stall.kernels.empty())
       std::erase_if(requirements, [](const auto& one) { return one.need == Need::kUnlikely; });
     const auto first = std::ranges::min_element(requirements, {}, &Gatherings::Requirement::need);

@@ -79,7 +79,7 @@ bool is_older_than(const TargetDriver& driver, const TargetGpu& gpu) {
   return gpu.sm >= 80 && driver.cuda_version < first_toolkit_for(gpu.sm);
 }
 
-// Another build is a way out only if the driver knows the GPUs.
+// Suggests another build only if the driver supports the GPUs. Otherwise only a driver update helps.
 std::string update_driver_or(std::string_view other_build, int branch, const Targets& targets) {
   bool knows_gpus = true;
   for (const TargetGpu& gpu : targets.gpus) {
@@ -204,7 +204,7 @@ Finding gpu_needs_newer_driver(const TargetGpu& gpu, const TargetDriver& driver,
           .rule = "driver-too-old"};
 }
 
-// The same for the same package and GPU, wherever it is installed.
+// The fingerprint depends on the rule, the package and the GPU, but not on where the package is installed.
 std::string fingerprint_of(const Finding& finding) {
   const auto text_of = [&](std::string_view name) {
     const auto fact = std::ranges::find(finding.data, name, &Fact::name);

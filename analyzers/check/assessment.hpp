@@ -10,7 +10,7 @@ namespace gputrace {
 std::vector<Finding> assess(const std::vector<Package>& packages, const std::vector<CpuOnlyBuild>& cpu_only,
                             const Targets& targets);
 
-// The oldest driver branch on which nothing gets worse; zero if unknown.
+// The oldest driver branch on which the packages run as well as on any newer one; zero if unknown.
 int driver_needed(const std::vector<Package>& packages, const std::vector<TargetGpu>& gpus);
 
 // "driver 550.54.15 (CUDA 12.4)"

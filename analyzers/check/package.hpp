@@ -20,7 +20,7 @@ struct DeviceModule {
 struct Binary {
   std::string path;
   std::vector<DeviceModule> modules;
-  int cuda_major = 0;  // The oldest that can have built it; zero if unknown.
+  int cuda_major = 0;  // The oldest CUDA major version that can have built it; zero if unknown.
 };
 
 // An installed package, a wheel, or a file that belongs to neither.

@@ -12,7 +12,7 @@ namespace {
 
 using Modules = std::vector<const DeviceModule*>;
 
-// In a large library, one module in so many may be for other GPUs.
+// Up to one in this many of a library's modules may be meant only for other GPUs.
 constexpr size_t kFew = 50;
 
 bool is_named(const Binary& binary, std::initializer_list<std::string_view> prefixes) {
@@ -20,7 +20,8 @@ bool is_named(const Binary& binary, std::initializer_list<std::string_view> pref
                      [&](std::string_view prefix) { return base_name(binary.path).starts_with(prefix); });
 }
 
-// Built only for targets such as sm_90a. nvcc adds plain PTX to those, which says nothing about the intent.
+// Whether the module is built only for targets such as sm_90a. nvcc adds plain PTX to those by itself, so PTX is
+// ignored.
 bool is_specific(const DeviceModule* module) {
   const auto suffixed = [](const Code& code) { return code.suffix != '\0'; };
   const auto general = [](const Code& code) { return code.suffix == '\0' && code.kind == CodeKind::kCubin; };
@@ -97,10 +98,10 @@ Fit fit_of(const Package& package, int sm, const std::optional<TargetDriver>& dr
   for (const Binary& binary : package.binaries)
     (is_optional_library(binary) || is_specific_library(binary) ? extras : fits).push_back(fit_of(binary, sm, driver));
   const auto is_better = [](const Fit& a, const Fit& b) {
-    // Among equals, the largest binary speaks for the package.
+    // Among binaries with the same verdict, the largest represents the package.
     return std::pair(a.support, a.binary->modules.size()) < std::pair(b.support, b.binary->modules.size());
   };
-  // Binaries that are each for one kind of GPU are alternatives.
+  // If each binary is for one kind of GPU, they are alternatives, and the best one counts.
   if (fits.empty()) return *std::min_element(extras.begin(), extras.end(), is_better);
   Fit worst = *std::max_element(fits.begin(), fits.end(), is_better);
   size_t total = 0, running = 0;

@@ -15,7 +15,7 @@ struct Fit {
   // The binary that the verdict is about, and those of its modules that it is about.
   const Binary* binary = nullptr;
   std::vector<const DeviceModule*> modules;
-  int ptx_version = 0;  // The newest that must be compiled.
+  int ptx_version = 0;  // The newest PTX version that the driver must compile.
 };
 
 Fit fit_of(const Binary& binary, int sm, const std::optional<TargetDriver>& driver);

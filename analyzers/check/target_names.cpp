@@ -95,9 +95,9 @@ std::vector<std::string> split(std::string_view text, std::string_view separator
   return parts;
 }
 
-// Where the words hold the pattern, with the space on each side; empty if they do not.
+// The part of `words` that matches the pattern, with the space on each side; empty if there is none.
 std::string_view find_words(const std::string& words, const char* pattern) {
-  // "RTXA6000" and "8xH100" have nothing to part their words.
+  // Allow a prefix, since "RTXA6000" and "8xH100" have no separator before the model.
   const auto found = match(fmt::format(" (nvidia|geforce|tesla|quadro|rtx|dgx|hgx|x)?({}) ", pattern), words);
   return found.empty() ? "" : found[0];
 }
@@ -131,7 +131,7 @@ std::vector<TargetGpu> models_in(std::string words) {
     const size_t place = found.data() - words.data();
     const auto is_same = [&](const auto& entry) { return entry.second.sm == sm; };
     if (std::ranges::none_of(by_place, is_same)) by_place[place] = {name, sm};
-    // So that no shorter name is found inside it.
+    // Blank out the match, so that no shorter name is found inside it.
     words.replace(place + 1, found.size() - 2, found.size() - 2, '#');
   };
   for (const Model& model : kModels) {
@@ -152,10 +152,10 @@ std::vector<TargetGpu> models_in(std::string words) {
   return gpus;
 }
 
-// Nothing for what only stands beside a name, such as a size or a column's heading.
+// Empty for text that only accompanies a name, such as a memory size or a column heading.
 std::vector<TargetGpu> gpus_in(const std::string& name) {
   if (std::vector<TargetGpu> gpus = architectures_in(name); !gpus.empty()) return gpus;
-  // Slurm's count and a size of memory would make a GB10 of "a100_80gb:10".
+  // Remove Slurm's count and the memory size, or "a100_80gb:10" would be read as a GB10.
   const std::string words =
       words_of(replaced(replaced(name, ":[0-9]{1,2}$", ""), "(^|[^a-z0-9])[0-9]+ ?[GM]i?B\\b", " "));
   if (!match("^ ((gres|gpu|nvidia com|name|compute cap|memory total|mib|pcie|nvl|sxm( [0-9])?) )*$", words).empty())
@@ -182,7 +182,7 @@ std::optional<TargetDriver> driver_numbered(const std::string& version) {
   const int number = parse_integer(parts[1]).value_or(0);
   const int minor = parse_integer(parts[3]).value_or(0);
   if (number >= 8 && number < 30 && minor < 100) return TargetDriver{"", 1000 * number + 10 * minor};
-  // As cudaDriverGetVersion gives it, and so PyTorch's message about an old driver.
+  // The form that cudaDriverGetVersion returns, which PyTorch's message about an old driver quotes.
   if (number >= 8000 && number < 30000 && number % 10 == 0 && parts[2].empty()) return TargetDriver{"", number};
   if (number < 340 || number >= 1000) return std::nullopt;
   TargetDriver driver{fmt::format("{}{}{}", parts[1], parts[2], parts[4]), 9000};
@@ -193,7 +193,8 @@ std::optional<TargetDriver> driver_numbered(const std::string& version) {
   return driver;
 }
 
-// In a tool's output, the versions that it labels as the driver's. Otherwise all but the words that go with a version.
+// If the text labels versions as the driver's, as a tool's output does, returns those. Otherwise returns all its words
+// except those such as "driver" and "version".
 std::vector<std::string> versions_in(std::string text) {
   const std::string labelled =
       "(driver version|cuda version|found version|kernel module( for [a-z0-9_]+)?)[ :=]+([0-9]+(\\.[0-9]+)*)";

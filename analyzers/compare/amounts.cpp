@@ -45,7 +45,7 @@ double sum_of(const Amounts& amounts) {
   return sum;
 }
 
-// The line of `larger` that has least to match it in `smaller`: one with its text, or else one of about its size.
+// The line of `larger` that most exceeds its match in `smaller`. Lines match by their text, or else by their size.
 const Amount& odd_one(const Amounts& larger, Amounts smaller) {
   std::vector<double> excess;
   for (const Amount& amount : larger) {
@@ -64,12 +64,12 @@ const Amount& odd_one(const Amounts& larger, Amounts smaller) {
 
 struct Scale {
   Kind kind;
-  double least;  // Of a change that matters.
+  double least;  // The smallest change that matters.
   double least_ratio;
   std::string (*words)(double);
 };
 
-// Sums are compared function by function, so that no line's number is relied on.
+// Sums are compared function by function, because line numbers may differ between the runs.
 Differences compare_amounts(const Side& good, const Side& bad, const Twins& twins, Amounts before, Amounts after,
                             const Scale& scale) {
   auto good_groups = by_function(twins.good, good.locator, std::move(before));
@@ -95,7 +95,7 @@ Differences compare_amounts(const Side& good, const Side& bad, const Twins& twin
   return differences;
 }
 
-// A wait is for whoever is late, so here all waits are alike.
+// Waits for the GPU and for other ranks are merged, since either may be caused by whichever rank is late.
 Amounts time_by_line(const Process& process, Locator& locator) {
   Amounts amounts;
   for (const Line& line :
@@ -144,7 +144,7 @@ void compare_time(const Side& good, const Side& bad, const std::vector<Twins>& t
   constexpr uint64_t kFewestSteps = 3;
   const Twins* chosen = nullptr;
   double most_growth = -HUGE_VAL;
-  // The others only wait for the rank whose own work grew most.
+  // Compare the rank whose own work grew most, since the others only wait for it.
   for (const Twins& pair : twins) {
     if (std::min(pair.good.time.measured_steps, pair.bad.time.measured_steps) < kFewestSteps) continue;
     const TimeUses was = todays_step(pair.good, good.locator), is = todays_step(pair.bad, bad.locator);
@@ -183,7 +183,7 @@ void compare_memory(const Side& good, const Side& bad, const std::vector<Twins>&
       twins, {}, [](const Twins& pair) { return std::abs(peak_of(pair.bad) - peak_of(pair.good)); });
   const double was = peak_of(chosen.good), is = peak_of(chosen.bad), change = std::abs(is - was);
   if (change == 0) return;
-  // A run that failed early has not come to all its allocations.
+  // Less memory does not matter in a run that failed, since it may not have reached all its allocations.
   const bool matters =
       change >= std::max(32.0 * (1 << 20), std::min(was, is) / 20) && (is > was || chosen.bad.succeeded());
   if (matters) {

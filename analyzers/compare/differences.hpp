@@ -11,10 +11,10 @@ struct Difference {
 
   Kind kind;
   std::string what;
-  std::string good;  // Empty where that run has no such thing, as is the next.
+  std::string good;  // `good` and `bad` are empty if that run has no such thing.
   std::string bad;
-  bool matters = true;               // Otherwise two runs of one job differ in it too.
-  const Process* process = nullptr;  // Of the bad run, as is the next.
+  bool matters = true;               // False if any two runs of one job may differ in this.
+  const Process* process = nullptr;  // `process` and `frame` belong to the bad run.
   std::optional<Frame> frame;
 };
 using Differences = std::vector<Difference>;
@@ -22,12 +22,12 @@ using Differences = std::vector<Difference>;
 struct Side {
   const Job& job;
   Locator& locator;
-  Processes suspects;  // Whom its own report accuses.
+  Processes suspects;  // The processes that this run's own report accuses.
 };
 
 struct Comparison {
   Differences differences;                // The likeliest cause first.
-  std::vector<std::string> not_compared;  // And why.
+  std::vector<std::string> not_compared;  // What could not be compared, and why.
 };
 Comparison compare(const Side& good, const Side& bad);
 

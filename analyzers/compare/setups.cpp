@@ -23,7 +23,8 @@ Values collect(const Job& job, void (*add)(const Process&, Values&)) {
   return values;
 }
 
-// A thing that one run lacks is a difference only `if_lacking`: a run that failed early has not come to everything.
+// Something that only one run has is a difference only if `if_lacking` is set, since a run that failed early has not
+// reached everything.
 void add_differing(Kind kind, Values good, Values bad, bool if_lacking, Differences& differences) {
   for (const auto& [name, values] : good) bad.try_emplace(name);
   for (const auto& [name, values] : bad) {
@@ -41,7 +42,8 @@ Values versions(const Job& job) {
   return values;
 }
 
-// By the name without its version, so that libcudnn.so.8 meets libcudnn.so.9. The user's own are rebuilt all the time.
+// Libraries are keyed by their name without the version, so that libcudnn.so.8 is compared with libcudnn.so.9. The
+// user's own libraries are left out, because they are rebuilt all the time.
 void add_libraries(const Process& process, Values& values) {
   for (const auto& [id, library] : process.stacks.libraries) {
     const std::string_view file = base_name(library.path);
@@ -53,7 +55,7 @@ void add_libraries(const Process& process, Values& values) {
   }
 }
 
-// The others say where and as what a process runs, and differ between any two runs.
+// False for variables that give a process's rank or placement, which differ between any two runs.
 bool is_setting(std::string_view name) {
   constexpr std::string_view kPlacements[] = {"RANK", "WORLD_SIZE",      "SLURM_",     "OMPI_",
                                               "PMI_", "VISIBLE_DEVICES", "NCCL_HOSTID"};
@@ -89,7 +91,7 @@ void add_places(const Process& process, Values& values) {
   }
 }
 
-// Any job lands on other hosts. That matters only for one that the report accuses.
+// Any two runs may land on different hosts, so placement matters only for a rank that the report accuses.
 void add_placement(const Side& good, const Side& bad, const std::vector<Twins>& twins, Differences& differences) {
   Values before = collect(good.job, add_places), after = collect(bad.job, add_places);
   for (const Twins& pair : twins) {

@@ -58,7 +58,7 @@ std::pair<Items, int64_t> items_of(const Process& process) {
   return {std::move(items), since_ns};
 }
 
-// Those that the evidence holds from their start. Without steps, all that a process did is its step zero.
+// The steps whose start is in the evidence. If a process has no steps, all that it did is step zero.
 StepsByNumber steps_of(const Process& process, bool as_one) {
   const auto [items, since_ns] = items_of(process);
   const std::vector<int64_t> ends = as_one ? std::vector<int64_t>() : process.steps.latest_ns;
@@ -121,7 +121,7 @@ class WorkComparison {
   bool is_possible() const { return !good_.empty() && !bad_.empty(); }
 
   std::optional<Difference> find() const {
-    // Sizes or kernels that vary from step to step vary from run to run.
+    // Compare sizes only if they are steady in the good run. What varies from step to step also varies from run to run.
     const auto* usual = usual_step(good_, false);
     const bool with_sizes = good_.size() <= 2 || usual_step(good_, true) != nullptr;
     std::set<uint64_t> known;
@@ -133,7 +133,7 @@ class WorkComparison {
       const Step* counterpart = same != good_.end()                ? &same->second
                                 : is_the_usual && usual != nullptr ? &usual->second
                                                                    : nullptr;
-      // What the good run does only now and then is news if the bad one does it all the time.
+      // A step that is rare in the good run still counts as a difference if it is the bad run's usual step.
       if (is_the_usual && usual != nullptr && bad_.size() > 2)
         counterpart = &usual->second;
       else if (counterpart == nullptr || known.contains(step.digest(with_sizes)))

@@ -109,7 +109,8 @@ const Group* group_of(const Communicator& communicator) {
     if (group.digest == digest && group.size == communicator.size) groups.push_back(&group);
   }
   if (groups.size() < 2) return groups.empty() ? nullptr : groups.front();
-  // A communicator is made either along with its group, or at the group's first use. Only the first keeps the order.
+  // A communicator is created either with its group or at the group's first use. Only in the former case are
+  // communicators in the same order as their groups.
   Members alike;
   for (const Member& member : first.process->members) {
     if (digest_of(*member.communicator) == digest) alike.push_back(&member);

@@ -28,7 +28,8 @@ std::string short_location(const Process& process, const Frame& frame);
 // The same for the user's own frame at a site, or "an unknown place".
 std::string where(Locator& locator, const Process& process, Site site);
 
-// The framework's group with the same ranks; null if there is none, or several that were not made in step with theirs.
+// The framework's group with the same ranks. Null if there is none, or if there are several and the order of creation
+// cannot tell them apart.
 const Group* group_of(const Communicator& communicator);
 // "group tp (ranks 0-3)", or else "the 4-rank communicator created at train.py:13"
 std::string communicator_name(Locator& locator, const Communicator& communicator);

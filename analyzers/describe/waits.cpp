@@ -71,7 +71,7 @@ std::string subject_of(const Gathering& gathering) {
     case Kind::kCollective:
       return describe(*party.process, *party.operation);
     case Kind::kTransfer: {
-      // Beside the job's ranks, the communicator's own numbers would mislead.
+      // Name the peer by its global rank, since its rank in the communicator would mislead next to the other ranks.
       Operation transfer = *party.operation;
       if (const Member* peer = gathering.communicator->member(transfer.root))
         transfer.root = peer->process->rank.value_or(transfer.root);

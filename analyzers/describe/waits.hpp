@@ -9,7 +9,7 @@ namespace gputrace {
 Processes processes_of(const std::vector<Waiter>& waiters);
 int64_t longest_wait(const std::vector<Waiter>& waiters);
 
-// The first waiter's own part in the gathering, or else anybody's.
+// The first waiter's own party in the gathering, or else any party.
 const Gathering::Party& leading_party(const Gathering& gathering);
 
 // "all_reduce(sum) of 10 x float32", "the creation of a communicator", "all_gather_object (in Gloo or the store)"

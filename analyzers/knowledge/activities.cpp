@@ -82,7 +82,7 @@ std::optional<Allocator> known_allocator(std::string_view path) {
   return std::nullopt;
 }
 
-// These only pass a request on.
+// These libraries only pass an allocation on, and are never its owner.
 bool is_go_between(std::string_view library) {
   const std::string_view name = base_name(library);
   return name.empty() || name.starts_with("libcuda") || name.starts_with("libffi") || name.starts_with("_ctypes") ||

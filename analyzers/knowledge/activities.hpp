@@ -18,7 +18,7 @@ enum class Activity {
   kResting,    // Waiting for a request, or for another thread.
   kHost,       // Any other pause.
   kLaunching,  // The host's work between calls that follow each other closely.
-  kAfterWait,  // The same, while the GPU is idle because the host had waited for it.
+  kAfterWait,  // Like kLaunching, but the GPU is idle because the host had waited for it.
   kNoCpu,
   kGpu,
   kRanks,
@@ -33,7 +33,7 @@ bool mentions_data(std::string_view line);
 struct Allocator {
   enum class Kind {
     kDirect,
-    kCache,  // It keeps what is freed, so a line that made it grow need not be what uses that memory now.
+    kCache,  // It keeps freed memory, so the line that made it grow need not be the one that uses that memory now.
     kArena,  // It takes most of the GPU at its start.
     kNccl,
   };

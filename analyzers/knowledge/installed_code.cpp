@@ -26,7 +26,7 @@ bool is_generated(std::string_view path) {
   return is_hash || contains_any(path, {"/torchinductor_", "/.triton/", "tmpxft_", ".cudafe1."});
 }
 
-// Known by their insides, since `pip --target` and checkouts put them in folders of any name.
+// Frameworks are recognised by their subfolders, since `pip --target` and checkouts put them outside site-packages.
 bool is_framework_package(std::string_view path) {
   return contains_any(path, {"/torch/nn/", "/torch/autograd/", "/torch/cuda/", "/torch/distributed/", "/torch/optim/",
                              "/torch/utils/", "/torch/amp/", "/torch/fx/", "/torch/multiprocessing/", "/torch/lib/",

@@ -45,7 +45,7 @@ std::vector<const Sign*> signs_in(Field field, std::string_view text) {
   return found;
 }
 
-// Collects the signs in the several fields of one thing.
+// Collects the signs found in the fields of one exception, kernel, thread or process.
 class Reading {
  public:
   Reading& read(Field field, std::string_view text) {

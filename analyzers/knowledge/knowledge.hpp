@@ -13,20 +13,21 @@ class Knowledge {
   void apply(Process& process);
 
  private:
-  // All ranks run the same kernels, and their names are long.
+  // A cache by kernel name, since all ranks run the same kernels and the names are long.
   std::unordered_map<std::string, Meanings> of_kernels_;
 };
 
-// Of an exception of which only these are known.
+// The meanings of an exception of which only the type and the message are known.
 Meanings meanings_of(std::string_view type, std::string_view message);
 
 // Whether a warning of NCCL's is one that the tables know, or gives an error of CUDA's.
 bool is_known_nccl_complaint(std::string_view message);
 
-// What stands in for a message in a redacted pack: the tables' own phrases that it held, so it means what it did.
+// The replacement for a message in a redacted pack. It keeps only the phrases that the tables match, so its meanings
+// stay the same.
 std::string redacted_message(std::string_view message);
 
-// The driver, the runtime or NCCL.
+// Whether the path is that of the CUDA driver, the CUDA runtime or NCCL.
 bool is_gpu_library(std::string_view path);
 
 }  // namespace gputrace

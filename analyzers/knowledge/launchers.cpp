@@ -6,9 +6,9 @@ namespace gputrace {
 namespace {
 
 struct Launcher {
-  std::string_view commands;  // Each between spaces.
-  std::string_view folder;    // Of its Python package.
-  std::string_view variable;  // That it sets in its workers.
+  std::string_view commands;  // Its command names, each between spaces.
+  std::string_view folder;    // The folder of its Python package.
+  std::string_view variable;  // A variable that it sets in its workers.
   std::string_view recipe;
 };
 

@@ -33,7 +33,7 @@ std::span<const LogWording> log_wordings() {
       {kUncaughtThrow, "what():  {message}"},
       {kKernelAssertion, "] Assertion `{condition}` failed"},
 
-      // The watchdog of 2.0 gave no sizes.
+      // PyTorch 2.0's watchdog gave no sizes.
       {kWorkTimedOut,
        "Watchdog caught collective operation timeout: WorkNCCL(SeqNum={#sequence}, OpType={operation}, NumelIn={#in}, "
        "NumelOut={#out}, Timeout(ms)={#limit}) ran for {#ran} "},
@@ -44,14 +44,14 @@ std::span<const LogWording> log_wordings() {
        "Watchdog caught collective operation timeout: WorkNCCL(SeqNum={#sequence}, OpType={operation}, "
        "TensorShape={}Timeout(ms)={#limit}) ran for {#ran} "},
       {kTimedOut, "Watchdog caught collective operation timeout: WorkNCCL(OpType={}ran for {#ran} "},
-      // 2.4 and 2.5, then 2.6 to 2.10.
+      // PyTorch 2.4 and 2.5, then 2.6 to 2.10.
       {kGroupStatus, "ast enqueued NCCL work: {#enqueued}, last completed NCCL work: {#completed}"},
       {kGroupStatus, "ast enqueued work: {#enqueued},{}last completed work: {#completed}"},
       {kWatchdogError, "watchdog thread terminated with exception: {message}"},
       {kWatchdogError, ") raised the following async exception: {message}"},
       {kWatchdogStuck, "watchdog got stuck for {#seconds} seconds"},
       {kFailedStack, "Stack trace of the failed collective: "},
-      // 2.16.
+      // PyTorch 2.16.
       {kTimedOut, "] Operation timed out after {#ran} ms"},
       {kTimedOut, "] Aborting process on rank {#} due to timeout"},
       {kWatchdogError, "] Aborting process on rank {#} due to error - {message}"},

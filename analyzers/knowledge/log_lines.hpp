@@ -1,4 +1,4 @@
-// The lines of a job's log that say something, in each wording that their writers have used.
+// The kinds of log line that carry evidence, and the wordings in which their writers have printed them.
 #pragma once
 
 #include <cstdint>
@@ -65,7 +65,7 @@ struct LogWording {
 inline constexpr size_t kWordingStart = 6;
 std::span<const LogWording> log_wordings();
 
-// How the watchdog says which group a line is about, and which of its members speaks.
+// The prefixes by which PyTorch's watchdog names the group that a line is about, and the rank that prints it.
 std::span<const std::string_view> group_wordings();
 // A line of a stack that the watchdog prints.
 inline constexpr std::string_view kWatchdogFrame = "#{#index} {function} from {file}:{#line}";
@@ -77,7 +77,7 @@ bool announces_next_line(std::string_view line);
 
 // Whether a line of a program's own suggests that it is working.
 bool shows_progress(std::string_view line);
-// Whether it is of those that libraries and launchers print while a job goes down.
+// Whether the line is of a kind that libraries and launchers print while a job goes down.
 bool is_parting_noise(std::string_view line);
 
 }  // namespace gputrace

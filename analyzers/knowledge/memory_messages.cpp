@@ -27,7 +27,7 @@ constexpr Marker kMarkers[] = {
     {&MemoryAccount::allocated, "", " is allocated by PyTorch"},
     {&MemoryAccount::in_pools, "", " allocated in private pools"},
     {&MemoryAccount::unallocated, "", " is reserved by PyTorch but unallocated"},
-    // Before that.
+    // PyTorch before 2.1.
     {&MemoryAccount::capacity, "", " total capacity;"},
     {&MemoryAccount::allocated, "", " already allocated"},
     {&MemoryAccount::free, "", " free;"},

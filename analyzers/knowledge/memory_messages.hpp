@@ -6,7 +6,7 @@
 namespace gputrace {
 
 MemoryAccount memory_account_in(std::string_view message);
-// Those figures with the words that mark them, and nothing else of the message.
+// Only those figures and the words that mark them, without the rest of the message.
 std::string memory_figures_in(std::string_view message);
 
 }  // namespace gputrace

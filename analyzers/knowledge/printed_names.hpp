@@ -11,7 +11,7 @@ namespace gputrace {
 // The result of CUDA or NCCL that an error message gives in words.
 std::optional<PrintedResult> result_in(std::string_view message);
 
-// Whether that is an error after which a process can use its GPU no more.
+// Whether the message names a sticky error, after which a process can no longer use its GPU.
 bool ends_all_gpu_work(std::string_view message);
 
 // The operation that PyTorch or NCCL names so, such as "_all_gather_base", "ALLREDUCE" or "AllReduce", with no size.

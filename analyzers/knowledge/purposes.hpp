@@ -22,7 +22,7 @@ struct Purpose {
   };
 
   Kind kind = Kind::kUnknown;
-  std::string_view words;  // Fit "all_reduce for ...". For a sharded module, the name of what shards it.
+  std::string_view words;  // Completes "all_reduce for ...". For a sharded module, it names what shards the module.
 };
 
 // Here and below, frames are innermost first.

@@ -25,7 +25,7 @@ std::span<const Sign> python_signs() {
       {kDiskFull, kMessage, "disk quota exceeded"},
       {kOutOfSharedMemory, kMessage, "no space left on device", "/dev/shm"},
       {kTooManyFiles, kMessage, "too many open files"},
-      // What a process that can take no more descriptors makes of those that it is sent.
+      // What Python raises when a process at its limit of open files is sent a descriptor.
       {kTooManyFiles, kMessage, "received 0 items of ancdata"},
       {kOutOfHostMemory, kType, "memoryerror"},
       never(kOutOfHostMemory, kType, "outofmemoryerror"),

@@ -49,7 +49,7 @@ std::span<const Sign> pytorch_signs() {
       {kTooLittleFree, kFirstLine, "free", "gib"},
 
       {kOutOfSharedMemory, kMessage, "file </torch_", "no space left on device"},
-      // 2.10 follows this with an older errno.
+      // PyTorch 2.10 appends a stale errno to this message, so the errno is not matched.
       {kOutOfSharedMemory, kMessage, "unable to allocate shared memory(shm)"},
       {kOutOfSharedMemory, kMessage, "unable to write to file </torch_"},
       {kOutOfHostMemory, kMessage, "defaultcpuallocator: can't allocate memory"},

@@ -14,7 +14,7 @@ std::span<const Sign> ray_signs() {
       {kPassedOn, kType, "rayactorerror"},
       {kPassedOn, kType, "actordiederror"},
       {kPassedOn, kType, "workercrashederror"},
-      // Between tasks, nothing lies above the worker's loop.
+      // Between tasks, the worker's main loop is the innermost frame.
       {kAwaitsRequests, kInnermostFrame, "/ray/_private/worker.py:main_loop"},
   };
   return kSigns;

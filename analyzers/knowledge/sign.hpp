@@ -21,13 +21,14 @@ enum class Field : uint8_t {
   kProgram,
 };
 
-// A field that holds `phrase`, and `also` if that is given, has the meaning. Both are in lower case and match in any.
+// If the field contains `phrase`, and also `also` if that is given, it has the meaning. Both are written in lower case,
+// and matching ignores case.
 struct Sign {
   Meaning meaning;
   Field field;
   std::string_view phrase;
   std::string_view also = {};
-  bool rules_out = false;  // It then does not have the meaning, whatever other signs say.
+  bool rules_out = false;  // A match rules the meaning out, whatever other signs say.
 };
 
 constexpr Sign never(Meaning meaning, Field field, std::string_view phrase) {

@@ -33,7 +33,7 @@ constexpr int first_toolkit_for(int sm) {
   return sm >= 100 ? 12080 : sm >= 89 ? 11080 : sm == 87 ? 11040 : sm == 86 ? 11010 : 11000;
 }
 
-// The last major release that does; zero while it is still supported.
+// The last major release that compiles for this GPU; zero while it is still supported.
 constexpr int last_major_for(int sm) { return sm < 35 ? 10 : sm < 50 ? 11 : sm < 75 ? 12 : 0; }
 
 }  // namespace gputrace

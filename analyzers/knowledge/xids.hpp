@@ -9,7 +9,7 @@ namespace gputrace {
 
 // In rising order of what it takes to recover.
 enum class XidKind {
-  kHarmless,     // Or it only follows from another.
+  kHarmless,     // Also for an Xid that only follows from another.
   kApplication,  // A kernel did something illegal.
   kUnclear,      // It ends the job, and may be the program's doing, the driver's or the GPU's.
   kContained,    // The hardware failed, but only this job is hurt.

@@ -7,7 +7,7 @@ namespace {
 
 using enum Activity;
 
-// A checkpoint is no loss, and neither is a rest of a program that serves requests.
+// Checkpoints are not counted as lost time, and neither is a server's wait for requests.
 constexpr Activity kHostCauses[] = {kData, kCollection, kCompilation, kAllocator,
                                     kHost, kLaunching,  kAfterWait,   kNoCpu};
 
@@ -22,7 +22,7 @@ double sum_of(const TimeSpent& spent, Activity cause, double Portion::*field) {
   return sum;
 }
 
-// The kernel's own time on the GPU, or without CUPTI the host's waits for work among which was no collective.
+// The step's kernel time from CUPTI, or else the time that the host waited for GPU work that included no collective.
 double gpu_ns_of(const StepSpan& step, bool by_kernel_times) {
   return by_kernel_times ? step.kernel_ns : step.each[TimeUse::kOwnWait];
 }
@@ -40,7 +40,7 @@ bool all_have_kernel_times(const Processes& team, uint64_t from_step) {
   });
 }
 
-// Without its communicators, a wait behind a collective cannot be told from any other.
+// Without recorded communicators, a wait behind a collective cannot be told from any other wait.
 bool sees_collectives(const Processes& team) {
   return std::ranges::none_of(team, [](const Process* process) { return process->members.empty(); });
 }
@@ -61,7 +61,7 @@ LossFinder::LossFinder(const Job& job, const Processes& team, Locator& locator, 
     ranks_.push_back(time_spent(*process, locator, from_step));
     step_ns_ = std::max(step_ns_, ranks_.back().mean.total());
     is_pipeline_ |= std::ranges::any_of(process->members, [&](const Member& member) {
-      // A rank of an all-to-all has every other for a peer, and a stage only its neighbours.
+      // In an all-to-all, every other rank is a peer. A pipeline stage exchanges data only with its neighbours.
       constexpr size_t kMostChannels = 4;
       return member.transfer_count >= process->time.measured_steps && member.transfers.size() <= kMostChannels;
     });
@@ -113,7 +113,7 @@ bool LossFinder::may_be_serving(const TimeSpent& spent) const {
 }
 
 std::optional<Loss> LossFinder::of_slow_hosts() const {
-  // What even the quicker ranks spend is nobody's fault.
+  // Time that even the faster ranks spend on an activity is the baseline, and is blamed on no rank.
   std::map<Activity, double> usual;
   for (const Activity cause : kHostCauses)
     usual[cause] = quantile_of(ranks_, 0.25, [&](const TimeSpent& spent) { return steady_ns(spent, cause); });
@@ -179,7 +179,7 @@ std::optional<Loss> LossFinder::of_slow_gpus() const {
     else
       others_waits.push_back(step[TimeUse::kSharedWait] + step[TimeUse::kNccl]);
   }
-  // It is a loss only as far as the others wait for it.
+  // A slow GPU loses time only to the extent that the other ranks wait for it.
   loss.ns = std::min(gpu_ns[worst] - usual_ns, quantile(others_waits, 0.5));
   if (loss.culprits.empty() || loss.ns <= 0) return std::nullopt;
   loss.by_kernel_times = by_kernel_times;
@@ -214,7 +214,8 @@ std::optional<Loss> LossFinder::of_ranks_in_turn() const {
       const auto measure = [&](const StepSpan* step) { return part(*step, cause); };
       const size_t rank = std::ranges::max_element(same, {}, measure) - same.begin();
       const double excess_ns = measure(same[rank]) - quantile_of(same, 0.5, measure);
-      // Work on the GPU may have hidden it. It has not, if the step was longer by it, or the late rank hardly waited.
+      // GPU work may have hidden the delay. It counts as far as the step was longer, or in full if the late rank hardly
+      // waited.
       const bool hardly_waited = cause != kGpu && same[rank]->each.waits() < excess_ns / 4;
       const double ns = hardly_waited ? excess_ns : std::min(excess_ns, duration_of(*same[rank]) - calm_ns);
       if (ns > worst.ns) worst = {rank, cause, same[rank]->longest, ns};
@@ -222,7 +223,7 @@ std::optional<Loss> LossFinder::of_ranks_in_turn() const {
     if (worst.ns >= std::max(calm_ns / 10, 1e6)) late.push_back(worst);
   }
 
-  // A pause is what the samples of its place say.
+  // Take the activity of a pause from the stack samples at its place.
   std::map<std::pair<size_t, uint32_t>, Portion> main_portions;
   for (Lateness& one : late) {
     const auto [known, is_new] = main_portions.try_emplace({one.rank, one.total});
@@ -240,7 +241,7 @@ std::optional<Loss> LossFinder::of_ranks_in_turn() const {
   const Activity cause = std::ranges::max_element(by_cause, {}, [](const auto& entry) { return entry.second; })->first;
   std::erase_if(late, [&](const Lateness& one) { return one.cause != cause; });
 
-  // One long pause must not make the case.
+  // Cap each delay, so that one long pause cannot decide the result.
   const double most_ns = 4 * quantile_of(late, 0.75, [](const Lateness& one) { return one.ns; });
   std::map<size_t, double> by_rank;
   std::vector<Portion> portions;
@@ -267,7 +268,7 @@ std::optional<Loss> LossFinder::of_ranks_in_turn() const {
   }
   const std::vector<Line> lines = lines_of(*loss.shown, portions, &Portion::ns, locator_);
   if (!lines.empty() && lines.front().frame && lines.front().ns >= latest_ns * 0.6) loss.line = lines.front();
-  // A busy host holds up now one rank and now another too, but for less long, and at no line in particular.
+  // A busy host also delays ranks in turn, but more briefly, and at no line in particular.
   const bool is_long = quantile_of(late, 0.5, [](const Lateness& one) { return one.ns; }) >= 20e6;
   const bool is_habit = loss.late_steps >= compared / 2 && is_long && loss.shown->time.is_training() && !is_pipeline_;
   loss.is_named = cause == kCollection || (cause == kData && loss.line && loss.line->is_certain) ||
@@ -299,7 +300,7 @@ std::optional<Loss> LossFinder::of_all() const {
   for (const Activity cause : kHostCauses) {
     const auto lost = [&](const TimeSpent& spent) { return lost_ns(spent, cause); };
     double ns = quantile_of(ranks_, 0.25, lost);
-    // That a host is the slower of the two is no news; `gputrace steps` shows it.
+    // It is no fault that launching takes longer than the GPU's work; `gputrace steps` shows that.
     if (cause == kLaunching || ns < step_ns_ / 10) continue;
     const TimeSpent& shown = *std::ranges::find(ranks_, ns, lost);
     if (const auto steps = steps_with_kernel_times(*shown.process, from_step_); !steps.empty())

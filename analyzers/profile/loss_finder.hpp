@@ -30,7 +30,7 @@ class LossFinder {
   uint64_t from_step_;
   std::vector<TimeSpent> ranks_;
   double step_ns_ = 0;
-  bool is_pipeline_ = false;  // Its stages differ on purpose, and idle in turn.
+  bool is_pipeline_ = false;  // A pipeline's stages differ by design, and are idle in turn.
 };
 
 }  // namespace gputrace

@@ -26,7 +26,7 @@ std::vector<Loss> losses_since(const Job& job, const Processes& team, Locator& l
     if (losses.size() == 2) losses.erase(losses.begin() + (losses.back().is_serious() ? 0 : 1));
   }
   add(finder.of_all());
-  // What ranks lose in turn, they also lose on average.
+  // A loss that ranks have in turn also shows in the average of all ranks, so keep only one of the two.
   if (losses.size() == 2 && losses.front().who == Loss::Who::kRanksInTurn &&
       losses.front().cause == losses.back().cause)
     losses.erase(losses.begin() +
@@ -34,7 +34,7 @@ std::vector<Loss> losses_since(const Job& job, const Processes& team, Locator& l
   return losses;
 }
 
-// Nothing else accounts for it, so all that can be said is which kind of time has grown.
+// For a slowdown that no loss explains. It says only which kind of time has grown.
 Loss bare_slowdown(const Job& job, const Processes& team, const Slowdown& slowdown) {
   const Process& first = *team.front();
   const double growth_ns = slowdown.after.total() - slowdown.before.total();
@@ -56,7 +56,8 @@ Loss bare_slowdown(const Job& job, const Processes& team, const Slowdown& slowdo
   return loss;
 }
 
-// Looking up lines is the dear part, and most jobs have too few steps or too little time in them.
+// A cheap first test. Looking up source lines is expensive, and most jobs have too few steps or too little time in
+// them.
 bool may_lose_much(const Process* process) {
   const auto steps = static_cast<double>(process->time.measured_steps);
   return steps >= kFewestSteps && process->time.mean.total() * steps >= 0.25e9;
@@ -70,12 +71,12 @@ std::vector<Loss> losses_of_team(const Job& job, const Processes& team, Locator&
   const double growth_ns = slowdown->after.total() - slowdown->before.total();
   bool is_explained = false;
   for (Loss& loss : losses_since(job, team, locator, slowdown->step)) {
-    // It must be about as large as the change: a much larger one was there before.
+    // A loss explains the slowdown only if it is about as large. A much larger one was there before.
     if (loss.ns < growth_ns / 2 || loss.ns > growth_ns * 2) continue;
     is_explained = true;
     const auto earlier = std::ranges::find_if(
         losses, [&](const Loss& one) { return (one.who == Loss::Who::kAll) == (loss.who == Loss::Who::kAll); });
-    // One line that began to take long is no part of a healthy job's pace.
+    // A line that became slow in the middle of training is a fault, though host work in general is not.
     loss.is_named |= loss.cause == Activity::kHost && loss.shown->time.is_training() && loss.line && loss.line->frame &&
                      loss.line->ns >= std::max(growth_ns / 2, 10e6);
     loss.slowdown = slowdown;

@@ -1,5 +1,5 @@
-// Time that a job loses in step after step, with its cause. Each rank's times are by its own clock, and only durations
-// are compared.
+// Time that a job loses in every step, with its cause. Each rank's times are by its own clock, so only durations are
+// compared.
 #pragma once
 
 #include "analyzers/profile/pace.hpp"
@@ -11,22 +11,22 @@ struct Loss {
   enum class Who { kSomeRanks, kRanksInTurn, kAll };
 
   Who who;
-  Activity cause;  // kGpu where kernels take longer. kRanks where it may be those or the links.
+  Activity cause;  // kGpu if kernels take longer; kRanks if it may be either the kernels or the links.
   Processes team;
   Processes culprits;
-  const Process* shown = nullptr;  // The one that the line is of.
+  const Process* shown = nullptr;  // The process to which `line` belongs.
   std::optional<Line> line;
   double ns = 0;  // Of each step, on average.
   double step_ns = 0;
   double steps = 0;
   double late_steps = 0;
-  bool is_upper_bound = false;  // The GPU may have had work for a part of it.
+  bool is_upper_bound = false;  // The GPU may have been busy for a part of `ns`.
   bool is_named = false;        // The cause is one that no healthy job has.
   bool by_kernel_times = false;
   std::optional<Slowdown> slowdown;
 
   double share() const { return step_ns > 0 ? std::min(ns / step_ns, 1.0) : 0; }
-  // It is large, has a name, and has been seen for long enough to be no accident.
+  // Whether the loss is large, has `is_named` set, and has lasted too long to be chance.
   bool is_serious() const;
 };
 

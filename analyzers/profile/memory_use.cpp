@@ -9,7 +9,7 @@ namespace {
 
 using Spans = std::span<const MemoryProfile::Span>;
 
-// Each quarter must have added about its share, the last one too.
+// Each quarter of the levels, including the last, must have added about its share of the growth.
 bool rises_steadily(const std::vector<uint64_t>& levels) {
   constexpr size_t kFewestRises = 6;
   if (levels.size() <= kFewestRises || levels.back() <= levels.front()) return false;
@@ -94,18 +94,18 @@ std::vector<GpuUsers> gpu_users(const Job& job) {
 }
 
 std::optional<Growth> growth_of(const Process& process, const MemoryProfile& memory) {
-  // A loop over a model's weights is meant to keep them.
+  // A loop that loads a model's weights is meant to grow.
   if (passes(process.stacks.python(process.steps.site.python), Landmark::kModelLoading)) return std::nullopt;
-  // The last span may hold a clean-up, or a last burst such as an evaluation.
+  // Leave out the last span, which may hold a clean-up or a final burst such as an evaluation.
   if (memory.spans.size() < 2) return std::nullopt;
   const size_t end = memory.spans.size() - 1, warm = (kWarmUpSteps + memory.span_steps - 1) / memory.span_steps;
   // A leak may have begun late.
   for (size_t length = end - std::min(end, warm); length >= 8; length /= 2) {
     const Spans spans = Spans(memory.spans).subspan(end - length, length);
-    // What is given back was not leaked, so each level is the least that was held from then on.
+    // Memory that is freed later was not leaked, so each level is the least that was held from then on.
     std::vector<uint64_t> levels(length, spans.back().last);
     for (size_t index = length - 1; index-- > 0;) levels[index] = std::min(spans[index].last, levels[index + 1]);
-    // Nor is it a leak to fill up again what was given back, as after each epoch.
+    // Growing back to an earlier level, as after each epoch, is not a leak either.
     uint64_t earlier_most = levels.front();
     for (const MemoryProfile::Span& span : Spans(memory.spans).subspan(warm, end - length - warm))
       earlier_most = std::max(earlier_most, span.last);

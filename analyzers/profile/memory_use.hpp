@@ -20,7 +20,7 @@ struct LibraryMemory {
 };
 
 enum class Moment { kPeak, kEnd };
-// The end, unless the process has by then given back most of what it had.
+// The moment to report on: the end, unless the process had by then freed most of its memory.
 Moment telling_moment(const MemoryProfile& memory);
 
 // The largest first.
@@ -31,7 +31,7 @@ std::vector<LibraryMemory> libraries_of(const Process& process, const MemoryProf
 const MemoryProfile* memory_on(const Process& process, int ordinal);
 
 struct GpuUsers {
-  const Process* first;  // The device is as this one saw it.
+  const Process* first;  // `device` is the GPU as this process saw it.
   const Device* device;
   std::vector<std::pair<const Process*, const MemoryProfile*>> users;
 
@@ -48,7 +48,7 @@ struct Growth {
 
   double bytes_per_step() const { return static_cast<double>(bytes) / static_cast<double>(to_step - from_step); }
 };
-// Only if it has risen in step after step, up to the last one, and shows no sign of levelling off.
+// Empty unless the memory has risen steadily up to the last step, with no sign of levelling off.
 std::optional<Growth> growth_of(const Process& process, const MemoryProfile& memory);
 
 // The library and line that grew most; no line if none did.

@@ -29,15 +29,15 @@ std::vector<Processes> teams_of(const Job& job);
 
 // The latest steps from that one on, without the warm-up.
 std::vector<StepSpan> recent_steps(const TimeProfile& time, uint64_t from_step = 0);
-// The mean of the half of those that are neither quick nor slow.
+// The mean of the middle half of those steps, by duration.
 TimeUses typical_step(const TimeProfile& time, uint64_t from_step = 0);
 // Null if none holds that step.
 const StepSpan* span_at(const std::vector<StepSpan>& spans, uint64_t step);
 
-// Steps have taken longer ever since one of them.
+// A lasting increase in step time that began at `step`.
 struct Slowdown {
   uint64_t step;
-  TimeUses before;  // A typical step, as is the next.
+  TimeUses before;  // A typical step before the slowdown, and one after it.
   TimeUses after;
 };
 std::optional<Slowdown> slowdown_of(const TimeProfile& time);

@@ -7,7 +7,8 @@ namespace {
 
 double gpu_waits(const TimeUses& uses) { return uses[TimeUse::kOwnWait] + uses[TimeUse::kSharedWait]; }
 
-// Shares out each use's time over its portions, by their weights. What they cannot have had stays without a place.
+// Divides each use's time among its portions by their weights. Time that is left over becomes a portion without a
+// place.
 StepView view_of(const Process& process, std::vector<Portion> portions, const TimeUses& uses, bool may_stretch) {
   TimeUses weights;
   for (const Portion& portion : portions) weights[portion.use] += static_cast<float>(portion.ns);
@@ -18,7 +19,7 @@ StepView view_of(const Process& process, std::vector<Portion> portions, const Ti
   for (size_t index = 0; index < kTimeUses; ++index) {
     const auto use = static_cast<TimeUse>(index);
     const double rest = may_stretch && weights[use] > 0 ? 0 : uses[use] - weights[use];
-    // A pause before a copy is only taken for a loader's where one is known.
+    // A pause before an upload counts as waiting for data only if some portion shows a data loader.
     const bool is_hosts = use == TimeUse::kBeforeUpload && weights[use] > 0 &&
                           std::ranges::count(portions, Activity::kData, &Portion::activity) == 0;
     if (rest > 0)
@@ -27,8 +28,8 @@ StepView view_of(const Process& process, std::vector<Portion> portions, const Ti
   return {&process, std::nullopt, std::move(portions)};
 }
 
-// A host that runs ahead of its GPU, and waits only at every tenth step, pays there for all ten. Returns the mean of
-// the steps if that is so.
+// A host that runs ahead of its GPU and synchronises every tenth step waits there for all ten, which a typical step
+// would miss. Returns the mean step if waits recur like that.
 std::optional<TimeUses> mean_if_waits_recur(const TimeProfile& time, uint64_t from_step, const TimeUses& typical) {
   constexpr size_t kFewestBursts = 3;
   const std::vector<StepSpan> spans = recent_steps(time, from_step);
@@ -84,7 +85,7 @@ double StepView::ns_of(Heading heading) const {
 }
 
 std::vector<StepView> typical_views(const Processes& team, Locator& locator) {
-  // After a slowdown, the typical step is one of today's.
+  // After a slowdown, take the typical step from the steps since then.
   const std::optional<Slowdown> slowdown = slowdown_of(team.front()->time);
   const uint64_t from_step = slowdown ? slowdown->step : 0;
   std::vector<TimeUses> steps;
@@ -93,7 +94,7 @@ std::vector<StepView> typical_views(const Processes& team, Locator& locator) {
     steps.push_back(typical_step(process->time, from_step));
     if (const auto mean = mean_if_waits_recur(process->time, from_step, steps.back())) means.push_back(*mean);
   }
-  // If only some ranks wait now and then, it is for another's checkpoint.
+  // If only some ranks have recurring waits, they are waiting for another rank's checkpoint.
   const bool waits_recur = means.size() == team.size();
   if (waits_recur) steps = means;
   const double least_wait_ns = quantile_of(steps, 0, gpu_waits);

@@ -20,9 +20,10 @@ struct StepView {
   double ns_of(Heading heading) const;
 };
 
-// A wait behind a collective is the GPU's as far as every rank of the team has it, and otherwise for other ranks.
+// Of a wait behind a collective, the part that every rank of the team has counts as waiting for the GPU, and the rest
+// as waiting for other ranks.
 std::vector<StepView> typical_views(const Processes& team, Locator& locator);
-// On the rank that was longest in coming.
+// The slowest step, on the rank whose host spent longest on it.
 StepView slowest_view(const Processes& team, Locator& locator);
 
 }  // namespace gputrace

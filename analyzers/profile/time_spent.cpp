@@ -11,10 +11,10 @@ namespace {
 
 using Classes = std::array<TimeAtSite::Class, kDurationClasses>;
 
-// What comes and goes by its nature must have come this often to count.
+// An activity that is intermittent by nature counts only if it occurred this often.
 constexpr double kFewestOccasions = 6;
 
-// The time of the `steps` longest steps. None counts for more than four times the one that is `rank`th.
+// The total time of the `steps` longest steps, each capped at four times the `rank`th longest.
 double sum_of_longest(const Classes& classes, double steps, double rank) {
   double level = 0, passed = 0;
   for (auto one = classes.rbegin(); one != classes.rend() && passed < rank; ++one) {
@@ -77,7 +77,7 @@ class Accountant {
       if (is_installed(frame.file)) continue;
       const auto [known, is_new] = lines_.try_emplace({frame.file, frame.line});
       if (is_new) known->second = locator_.source_line(process_, frame);
-      // A busy loop is often seen at its own first line.
+      // Skip the innermost frame, since a busy loop is often sampled at its own `for` line.
       if (&frame != &frames.front() && takes_next_item(known->second)) return true;
       if (use == TimeUse::kBeforeUpload && mentions_data(known->second)) return true;
     }
@@ -160,7 +160,7 @@ class Accountant {
     }
   }
 
-  // The collector strikes at any line, so its places count together.
+  // Python's garbage collector can run at any line, so its places are counted together.
   void weigh_collections(std::vector<Portion>& portions) const {
     Classes classes{};
     for (const Portion& portion : portions) {
@@ -184,7 +184,7 @@ class Accountant {
     return waits < mean_.total() / 10 && (process_.ended() || process_.launch_count > kMoreThanAnyQueue);
   }
 
-  // Collections that the GPU's work hides make no step longer.
+  // The share of a use's time that made steps longer. Garbage collections that overlap the GPU's work do not.
   double share_that_shows(TimeUse use) const {
     const std::vector<StepSpan> steps = recent_steps(time_, from_step_);
     const double calm = quantile_of(steps, 0.25, [](const StepSpan& step) { return step.each.total(); });
@@ -275,7 +275,7 @@ std::vector<Line> lines_of(const Process& process, std::vector<Portion> portions
     }
     Line& merged = lines.try_emplace({line.activity, place_of(process, line)}, line).first->second;
     merged.ns += portion.*field;
-    // Of closely spaced calls, only some are clocked.
+    // Closely spaced calls are not counted, because only some of them are timed.
     if (portion.total != nullptr && portion.use != TimeUse::kWork)
       merged.calls +=
           portion.share * static_cast<double>(portion.total->calls) / static_cast<double>(process.time.measured_steps);

@@ -6,7 +6,7 @@
 
 namespace gputrace {
 
-// What the calls alone suggest.
+// The activity that the calls alone suggest, without any stack samples.
 Activity activity_of(TimeUse use);
 
 // Times are for one step.
@@ -17,11 +17,11 @@ struct Portion {
   Site site;  // Where the process was seen, or else the call that ended the stretch.
   bool was_seen = false;
   bool is_certain = false;  // The frames or the call show the activity. Otherwise it is inferred from the next call.
-  double share = 1;         // Of its total.
+  double share = 1;         // The portion's share of `total`.
   double ns = 0;
   double steady_ns = 0;  // Without what only a few steps spent, such as on a checkpoint.
-  double lost_ns = 0;    // The part of that for which the GPU waited, at most.
-  double idle_ns = 0;    // The part of that in which the GPU is known to have been idle.
+  double lost_ns = 0;    // At most this much of `steady_ns` kept the GPU waiting.
+  double idle_ns = 0;    // The part of `lost_ns` in which the GPU is known to have been idle.
 };
 
 struct TimeSpent {
@@ -42,7 +42,7 @@ struct Line {
   Site site;
   std::optional<Frame> frame;
   std::optional<Frame>
-      after;  // For a pause that nobody saw: the line of the call before it. `frame` has the next call.
+      after;  // For a pause without a stack sample, the line of the call before it. `frame` then has the call after it.
   bool is_certain = false;
   double ns = 0;
   double calls = 0;

@@ -9,7 +9,8 @@ bool failed_over_capture(const Call& call) {
   return call.failed() && !call.is_nccl() && cuda_result::is_about_capture(call.result);
 }
 
-// The last capture that began before the incident: its first call, and the first that it refused, on any thread.
+// The last stream capture that began before the incident: the call that began it, and the first call on any thread that
+// failed because of it.
 struct Capture {
   const Call* begin = nullptr;
   const Call* refused = nullptr;

@@ -21,11 +21,12 @@ bool disagree_at(const Members& members, uint64_t sequence) {
 }
 
 struct Divergence {
-  uint64_t agreed;    // All up to this one are known to agree.
+  uint64_t agreed;    // All collectives up to this one are known to agree.
   uint64_t sequence;  // The first that is known to differ.
 };
 
-// Digests that differ once differ for ever, so most communicators are cleared by one look at each member's last.
+// Digests are cumulative, so once they differ they stay different. Comparing each member's last one is therefore enough
+// to clear most communicators.
 std::optional<Divergence> find_divergence(const Members& members) {
   std::set<uint64_t> probes;
   for (const Member* member : members) {
@@ -50,7 +51,7 @@ std::optional<Divergence> find_divergence(const Members& members) {
   return found;
 }
 
-// Largest first. Members for which `key` gives nothing are on no side.
+// Groups the members by `key`, largest group first. Members for which `key` gives nothing are left out.
 template <class Key>
 std::vector<Members> sides_by(const Members& members, Key key) {
   std::map<typename std::invoke_result_t<Key, const Member&>::value_type, Members> groups;
@@ -64,7 +65,7 @@ std::vector<Members> sides_by(const Members& members, Key key) {
   return sides;
 }
 
-// Names the culprits, and puts a side that is not among them first and one that is second.
+// Names the culprits, and reorders `sides` so that the first is innocent and the second guilty.
 void blame(const Analysis& analysis, std::vector<Members>& sides, uint64_t sequence, Finding& finding) {
   const Communicator& communicator = *sides.front().front()->communicator;
   size_t undecided = std::max<size_t>(communicator.size, communicator.members.size());
@@ -107,7 +108,8 @@ std::string_view remedy(std::string_view field, bool same_path) {
                          : "pass the same reduction operator on every rank";
 }
 
-// Otherwise the report names a call that is nowhere on the user's line.
+// PyTorch's barrier is an all_reduce of one element. Without this check, the report would name a call that is not on
+// the user's line.
 bool is_written_as_barrier(const Analysis& analysis, const Process& process, const Operation& operation) {
   if (operation.kind != OperationKind::kAllReduce || operation.count != 1) return false;
   const std::optional<Frame> frame = analysis.locator.location(process, operation.site);
@@ -123,7 +125,7 @@ Path path_of(const Analysis& analysis, const Member& member, uint64_t sequence) 
   return {analysis.locator, *member.process, member.collective(sequence)->site};
 }
 
-// Where both have the same outer frames, and go different ways inside them.
+// Adds the frame at which the two stacks diverge, if they share their outer frames.
 void add_parting_frames(const Member& one, const Path& path, const Member& other, const Path& other_path,
                         Finding& finding) {
   const size_t depth = path.shared_with(other_path);
@@ -210,14 +212,14 @@ void describe_sides(const Analysis& analysis, const std::vector<Members>& sides,
 struct Mismatch {
   Finding finding;
   int64_t time_ns = 0;
-  bool is_on_one_line = false;  // So neither side is in a handler.
+  bool is_on_one_line = false;  // All sides call from the same line, so none of them is in an exception handler.
 };
 
-// The first members of all sides hold that collective. The ranks may have parted before it.
+// The first member of each side must still have the collective `noticed`. The ranks may have diverged before it.
 Mismatch mismatch_at(const Analysis& analysis, std::vector<Members> sides, uint64_t noticed, bool earlier_ones_agree) {
   const uint64_t sequence =
       sides.size() == 2 ? first_shifted_pair(analysis.locator, *sides[0].front(), *sides[1].front(), noticed) : noticed;
-  // Members whose evidence does not reach back that far cannot stand for their side.
+  // Put members whose evidence reaches back to that collective first, since the first member represents its side.
   for (Members& side : sides)
     std::stable_partition(side.begin(), side.end(),
                           [&](const Member* member) { return member->collective(sequence) != nullptr; });
@@ -261,7 +263,8 @@ std::optional<Mismatch> check_arguments(const Analysis& analysis, const Communic
   return Mismatch{std::move(finding)};
 }
 
-// Where all calls have one size, ranks that are out of step agree until one of them has no more to make.
+// If all calls have the same size, ranks that are out of step seem to agree until one of them runs out of calls, so
+// compare their stacks.
 std::optional<Mismatch> check_paths(const Analysis& analysis, const Communicator& communicator) {
   const auto [behind, ahead] = std::ranges::minmax(communicator.members, {}, &Member::collective_count);
   const uint64_t last = behind->collective_count;
@@ -285,7 +288,7 @@ std::optional<Mismatch> check_totals(const Analysis& analysis, const Communicato
   std::vector<Members> sides =
       sides_by(members, [](const Member& member) { return std::optional(member.collective_count); });
   if (sides.size() < 2 || !std::all_of(members.begin(), members.end(), left_normally)) return std::nullopt;
-  // Threads that are cut off by their process's early exit have not all come equally far.
+  // An early exit cuts a process's threads off at different calls, which is not a mismatch.
   if (std::ranges::count(departed_absentees(analysis), members.front()->process) != 0) return std::nullopt;
   const Member& odd = *sides[1].front();
   const Member& usual = *sides[0].front();
@@ -312,7 +315,7 @@ std::optional<Mismatch> check_totals(const Analysis& analysis, const Communicato
   return Mismatch{std::move(finding), time_ns};
 }
 
-// What ranks call after one of them has failed, in their handlers and on their way out, follows from that failure.
+// Calls that ranks make after one of them has failed, in handlers or while exiting, are effects of that failure.
 bool follows_a_failure(const Communicator& communicator, int64_t time_ns) {
   return std::ranges::any_of(communicator.members, [&](const Member* member) {
     const Process& process = *member->process;

@@ -23,7 +23,7 @@ struct Reason {
   std::string fix;
   Action action = Action::kFixJob;
   bool is_certain = true;
-  bool is_usual = false;  // Portable programs meet it, and go on.
+  bool is_usual = false;  // Portable programs routinely get this error, and go on without a GPU.
 };
 
 bool refuses_a_context(const Call& call) {
@@ -169,7 +169,8 @@ Reason reason_for(const Job& job, const Refusal& refusal) {
   return failed_driver(process, refusal.result);
 }
 
-// A program that went on with its CPU may fail much later, and over something else.
+// Whether the incident was caused by the refusal. A program that fell back to the CPU may fail much later for another
+// reason.
 bool failed_on(const Refusal& refusal, const Incident& incident) {
   if (incident.means(Meaning::kAboutFile)) return false;
   if (incident.call != nullptr) return !incident.call->is_nccl() || incident.call->result == nccl_result::kCudaError;
@@ -211,7 +212,7 @@ Findings check(const Analysis& analysis) {
       found.push_back(about({*process, *incident}, finding, refusal->ordinal));
       continue;
     }
-    // The helpers of a job that has its GPUs are meant to see none.
+    // In a job that did use GPUs, a helper process that sees none is probably meant not to.
     if (reason.is_usual && !analysis.job.used_gpus.empty()) continue;
     finding.severity = reason.is_usual ? Severity::kNote : Severity::kWarning;
     if (reason.is_usual) finding.action = Action::kNone;

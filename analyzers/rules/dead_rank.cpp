@@ -25,7 +25,8 @@ bool has_failed(const Process& process) {
   return failure != nullptr && !is_of_transport(*failure);
 }
 
-// What tells one cause from another. Ranks that raised the same exception may still end in different ways.
+// The key by which deaths are grouped: the exception's type if there is one, since ranks that raised the same exception
+// may still exit in different ways.
 std::string manner_of(const Process& process) {
   const Incident* incident = own_incident(process);
   return incident != nullptr && incident->exception != nullptr ? incident->exception->type : ending_of(process);
@@ -70,7 +71,7 @@ Finding describe_death(const Analysis& analysis, const Process& process) {
   return finding;
 }
 
-// The first of the dead, with all that ended as it did.
+// A finding about the process that died first, and about all that ended in the same way.
 Finding death_of(const Analysis& analysis, Processes dead) {
   const Process& first = **std::ranges::min_element(
       dead, {}, [](const Process* process) { return std::pair(!process->ended(), time_of_death(process)); });
@@ -95,7 +96,7 @@ Finding replacement_of(const Analysis& analysis, const Processes& replaced) {
   return finding;
 }
 
-// If most ranks have finished, it is the others that have run a step too many.
+// If most ranks have finished, the ranks that still wait are at fault, having run a step too many.
 void blame_stragglers(const Analysis& analysis, const Processes& departed, const Gathering& gathering,
                       Finding& finding) {
   const Processes waiting = processes_of(gathering.waiters);
@@ -119,7 +120,7 @@ Finding departure_of(const Analysis& analysis, const Processes& departed) {
   const WaitGraph::Fallout fallout = analysis.waits.waiting_for(departed);
   const bool are_the_majority = departed.size() > processes_of(fallout.waiters).size();
   const bool all_succeeded = std::ranges::all_of(departed, &Process::succeeded);
-  // With as many on each side, those that wait may as well have made a call too many.
+  // Unless the departed ranks are the minority, the waiting ranks may just as well have made a call too many.
   const bool are_outnumbered = departed.size() < processes_of(fallout.waiters).size();
   if (!is_certain || !are_outnumbered || !all_succeeded) finding.confidence = Confidence::kProbable;
   if (are_the_majority && all_succeeded && !fallout.gatherings.empty() && departed.size() > 1)
@@ -128,7 +129,7 @@ Finding departure_of(const Analysis& analysis, const Processes& departed) {
   return finding;
 }
 
-// A rank that has failed, but cannot show its error or end, because what it does on its way out never returns.
+// Finds a rank that has raised an exception but can neither print it nor exit, because its clean-up code never returns.
 std::optional<Finding> held_up_failure(const Analysis& analysis) {
   if (analysis.waits.serious_waits().empty()) return std::nullopt;
   Processes failing;
@@ -178,7 +179,7 @@ Findings check(const Analysis& analysis) {
   }
   Findings found;
   if (!replaced.empty()) found.push_back(replacement_of(analysis, replaced));
-  // All ranks failing is no one rank's death, and one that has not ended yet is no death at all.
+  // Report no dead rank if all ranks failed, or if none of the failed ranks has ended yet.
   const bool all_failed = (failed.size() == ranks && ranks > 1) || fill_a_world(analysis.job, failed);
   if (!all_failed && std::ranges::any_of(failed, &Process::ended)) found.push_back(death_of(analysis, failed));
   if (auto held_up = failed.empty() ? held_up_failure(analysis) : std::nullopt) found.push_back(std::move(*held_up));

@@ -30,7 +30,8 @@ std::string describe(const Analysis& analysis, const Cycle::Side& side) {
   return side.then != nullptr ? fmt::format("{} before {}", start, name_for(analysis, *side.then, first)) : start;
 }
 
-// Ranks stand at different calls for good reasons here, so they are counted only as inside NCCL or outside it.
+// In a long cycle, as in a pipeline, ranks are at different calls by design. So the only vote is between the ranks
+// inside NCCL and those outside it.
 Departure departure_in_long_cycle(Locator& locator, const Cycle& cycle, const std::vector<Side>& sides) {
   size_t ranks = 0;
   for (const Side& side : sides) ranks += side.size();
@@ -113,7 +114,7 @@ Finding describe_cycle(const Analysis& analysis, const Cycle& cycle) {
   finding.severity = cycle.is_certain || timed_out ? Severity::kError : Severity::kWarning;
   const Gathering::Party& shown = blame(analysis.locator, cycle, finding).parties.front();
   finding.place = {shown.process, shown.site};
-  // A log's lines are not quite in the order of the calls.
+  // A log's lines are not reliably in the order of the calls, so a log alone accuses nobody.
   if (!shown.process->provenance.is_traced && !shown.process->provenance.has_dump) finding.culprits.clear();
   if (!shown.process->provenance.is_traced && !finding.culprits.empty())
     finding.summary += fmt::format("; {} probably left the order", names_of(finding.culprit_processes()));

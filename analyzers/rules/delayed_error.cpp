@@ -61,7 +61,7 @@ Findings check(const Analysis& analysis) {
     // These two come from outside the program's kernels.
     if (call->result == cuda_result::kMpsClientTerminated || call->result == cuda_result::kExternalDevice) continue;
     if (cuda_result::is_sticky(call->result)) found.push_back(fault_of_kernel(analysis, failing));
-    // A launch that failed, whenever that was noticed, has a cause that other rules can name.
+    // Failed launches are left to other rules, which can name their cause however late they were noticed.
     else if (failing.incident.noticed_at != nullptr && call->kind != CallKind::kLaunch)
       found.push_back(left_over(analysis, failing));
   }

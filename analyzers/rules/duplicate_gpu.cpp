@@ -22,7 +22,7 @@ bool went_wrong(const Member& member) {
          });
 }
 
-// Without all its members, a communicator waits for the rest, whatever their GPUs.
+// A creation that lacks some members waits for them whatever the GPUs are, so only a stall with all members counts.
 bool hangs_in_creation(const Analysis& analysis, const Communicator& communicator) {
   return std::ranges::any_of(analysis.waits.stalls(), [&](const Stall& stall) {
     return stall.gathering != nullptr && stall.gathering->kind == Gathering::Kind::kCreation &&
@@ -47,7 +47,7 @@ void check_communicator(const Analysis& analysis, const Communicator& communicat
   std::map<std::tuple<std::string_view, std::string_view, std::string_view>, Members> by_gpu;
   for (const Member* member : communicator.members) {
     const Device* device = member->process->device(member->device);
-    // NCCL itself can be told to allow it, or to take the processes for different hosts.
+    // NCCL_MULTI_RANK_GPU_ENABLE allows ranks to share a GPU, and NCCL_HOSTID can make them count as different hosts.
     const bool allowed = member->process->variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
     if (device != nullptr && !allowed)
       by_gpu[{identity_of(*member->process, *device), device->partition ? std::string_view(member->process->host) : "",

@@ -8,15 +8,16 @@
 namespace gputrace::rules::gpu_fault {
 namespace {
 
-// All that says that one GPU has failed.
+// All the evidence that one GPU has failed.
 struct Trouble {
   const Process* process;
   const Device* device;
-  const Incident* incident = nullptr;  // Of the process, if it may be the GPU's doing.
+  const Incident* incident = nullptr;  // The process's incident, if the GPU may have caused it.
   XidKind kind = XidKind::kHarmless;
   std::string_view what;
   std::optional<int64_t> time_ns;
-  bool stops_work = false;  // Otherwise a GPU can work on in this state, and it explains only what a program cannot.
+  // If false, the GPU can still work, so its state explains only errors that a program cannot cause.
+  bool stops_work = false;
   bool is_certain = false;
   bool is_lost = false;
   std::vector<std::string> evidence;
@@ -41,7 +42,7 @@ const Incident* incident_of_gpu(const Process& process) {
   return found != process.incidents.rend() ? &*found : nullptr;
 }
 
-// Errors that name what a kernel did wrong.
+// Whether the error names a mistake of a kernel's, such as an illegal address or a failed assertion.
 bool is_a_kernels_doing(const Incident* incident) {
   return incident != nullptr && incident->call != nullptr && incident->call->failed_for_good() &&
          (incident->call->result == cuda_result::kIllegalAddress || incident->call->result == cuda_result::kAssert ||
@@ -102,19 +103,19 @@ void add_error(Trouble& trouble) {
   if (!is_of_link && result != cuda_result::kUncorrectableEcc && !(is_logged && cuda_result::is_sticky(result))) return;
   if (trouble.what.empty())
     trouble.what = is_of_link ? "an uncorrectable NVLink error" : "an uncorrectable memory (ECC) error";
-  // The driver's own account knows better whether the error was contained.
+  // An Xid, if there is one, says more reliably whether the error was contained.
   if (trouble.xids.empty()) trouble.kind = std::max(trouble.kind, XidKind::kNeedsReset);
   trouble.stops_work = trouble.is_certain = true;
 }
 
-// It asked for a GPU that CUDA does not list, or counted the GPUs and gave up.
+// Whether the process asked for a GPU that CUDA does not list, or counted the GPUs and gave up.
 bool misses_a_gpu(const Failing& failing) {
   const bool has_counted = failing.incident.call == nullptr && failing.incident.means(Meaning::kAboutDevices) &&
                            failing.process.used_devices == 0;
   return has_counted || bad_ordinal(failing);
 }
 
-// Without a GPU of its own, a process that could not start may have been kept from it by any.
+// The GPUs whose failure could have affected the process. If it never got a GPU, that is any GPU of the host.
 std::vector<const Device*> gpus_of(const Process& process, const Incident* incident) {
   if (!process.provenance.is_traced) return {&process.devices.front()};
   std::vector<const Device*> gpus;
@@ -131,7 +132,7 @@ std::vector<const Device*> gpus_of(const Process& process, const Incident* incid
   return gpus;
 }
 
-// A switch serves all GPUs of its host.
+// An NVSwitch serves all GPUs of its host, so its errors count for each of them.
 void add_switch_errors(const Job& job, int64_t until_ns, Trouble& trouble) {
   for (const KernelEvent& event : job.host_of(*trouble.process).events) {
     const bool is_in_time = event.time_ns >= trouble.process->started_ns && event.time_ns <= until_ns;
@@ -165,7 +166,7 @@ std::vector<Trouble> troubles_of(const Job& job) {
       if (trouble.kind >= XidKind::kContained) troubles.push_back(std::move(trouble));
     }
   }
-  // One GPU's failure reaches its peers over NVLink, so a lost one leads, and then the earliest.
+  // One GPU's failure spreads to its peers over NVLink, so put a lost GPU first, and then the earliest failure.
   std::ranges::stable_sort(troubles, {}, [](const Trouble& trouble) {
     const int64_t time_ns =
         trouble.time_ns.value_or(trouble.incident != nullptr ? trouble.incident->time_ns : INT64_MAX / 2);
@@ -183,12 +184,12 @@ bool has_hurt_the_job(const Analysis& analysis, const Trouble& trouble) {
     return never_started || (trouble.stops_work && analysis.waits.any_wait_ns(process) >= least_wait_ns);
   }
   if (trouble.stops_work) return true;
-  // A rank that timed out or crashed on a GPU that is merely worn has probably done so for another reason.
+  // If the GPU is degraded but still works, a timeout or a crash probably has another cause.
   return trouble.incident->call != nullptr && !trouble.incident->call->is_nccl() &&
          !is_a_kernels_doing(trouble.incident);
 }
 
-// What the failure of a GPU does to the others of its host, and to ranks that were connected to it.
+// The incidents that a GPU's failure explains: on the other GPUs of its host, and on ranks that were connected to it.
 Explains fallout_of(const Job& job, const Trouble& trouble) {
   const Process& own = *trouble.process;
   const int64_t since_ns =
@@ -206,7 +207,7 @@ Explains fallout_of(const Job& job, const Trouble& trouble) {
       explains.incidents.push_back(&incident);
       if (process.get() != &own && incident.kind == Incident::Kind::kOwn) explains.standstills.push_back(process.get());
     }
-    // Nothing says which rank had that GPU, so no wait leads to it.
+    // The evidence does not say which rank had that GPU, so the wait graph cannot find its victims. Take all that wait.
     if (own.provenance.is_only_its_gpu && !process->waits.empty()) explains.standstills.push_back(process.get());
   }
   return explains;

@@ -31,8 +31,8 @@ bool share_a_rank(const Group& one, const Group& other) {
   return std::ranges::find_first_of(one.first_ranks, other.first_ranks) != one.first_ranks.end();
 }
 
-// A group's key is the number of groups that the rank had created before. Ranks that count differently take one key for
-// two groups, or look for one group under two keys.
+// A group's key is the number of groups that the rank had created before. Ranks that count differently use one key for
+// two groups, or two keys for one group.
 std::optional<Conflict> find_conflict(const World& world) {
   std::map<std::pair<std::string_view, uint64_t>, Claim> by_key;
   std::map<std::pair<uint64_t, int>, std::map<std::string_view, Claim>> by_ranks;
@@ -58,7 +58,7 @@ std::optional<Conflict> find_conflict(const World& world) {
 
 Place place_of(const Process& process, const Group& group) {
   if (group.site.is_known()) return {&process, group.site};
-  // A group that makes its communicator at once is noticed when that call has returned.
+  // A group that creates its communicator eagerly is recorded only after that creation, so use the creation's site.
   const auto member = std::find_if(process.members.rbegin(), process.members.rend(),
                                    [&](const Member& one) { return one.began_ns < group.made_ns; });
   const bool made_it =
@@ -66,7 +66,8 @@ Place place_of(const Process& process, const Group& group) {
   return {&process, made_it ? member->site : Site{}};
 }
 
-// The first group that some of those ranks made and the others, who are no members, have not counted.
+// The first group that the ranks in `ahead` created and the ranks in `behind`, which are not its members, did not
+// count.
 const Group* uncounted_group(const Claim& ahead, const Claim& behind) {
   const std::vector<Group>& groups = ahead.processes.front()->groups;
   const auto found =
@@ -112,7 +113,7 @@ std::optional<Finding> check_keys(const Analysis& analysis, const World& world) 
   if (!conflict) return std::nullopt;
   Finding finding = describe_conflict(analysis, conflict->one, conflict->other);
   if (!is_in_trouble(analysis)) {
-    // Groups that were split off have then got other members than they were meant to, and work on without complaint.
+    // Groups made by ncclCommSplit then have the wrong members, but raise no error.
     const auto has_wrong_size = [](const Claim& claim) {
       const Process& process = *claim.processes.front();
       return std::ranges::any_of(process.members, [&](const Member& member) {

@@ -85,7 +85,7 @@ void check_own_kill(const Analysis& analysis, const Process& process, Findings& 
   found.push_back(std::move(finding));
 }
 
-// A loader's or a pool's worker leaves no trace. Its parent then fails, or waits for it for ever.
+// A DataLoader's or a pool's worker leaves no trace. If it is killed, its parent fails or waits for it for ever.
 void check_child_kills(const Analysis& analysis, const Process& process, Findings& found) {
   for (const HostSample& death : process.host_evidence.samples) {
     const bool has_trace = std::ranges::count(process.child_events, death.child_pid, &ChildEvent::pid) != 0;
@@ -121,7 +121,8 @@ std::optional<Finding> shared_memory(const Failing& failing, const HostSample& s
   const bool says_so = incident.means(kOutOfSharedMemory) || (is_nccls && incident.nccl_said->means(kDiskFull)) ||
                        (incident.means(kDiskFull) && is_nearly_full(space) && !is_nearly_full(sample.working_folder) &&
                         !is_nearly_full(sample.temporary_folder));
-  // Touching a page that a full /dev/shm cannot back is a bus error. The dead process's files are free again by now.
+  // Touching a page that a full /dev/shm cannot back raises SIGBUS. The dead process's files have been freed since, so
+  // /dev/shm need not look full.
   const bool had_bus_error = incident.means(kBusError) || (process.signal == SIGBUS && !process.members.empty()) ||
                              (incident.means(kChildDied) && std::ranges::count(process.host_evidence.samples, SIGBUS,
                                                                                &HostSample::child_signal) != 0);
@@ -209,7 +210,7 @@ std::optional<Finding> pinned_memory(const Failing& failing, const HostSample& s
 
 void check_incident(const Analysis& analysis, const Failing& failing, Findings& found) {
   const Incident& incident = failing.incident;
-  // A process looks at its host just after each failure.
+  // The shim samples the host just after each failure.
   const HostSample& sample = failing.process.host_evidence.sample_at(incident.time_ns);
   for (const auto explain : {descriptors, shared_memory, locked_memory, disk, address_space, pinned_memory}) {
     std::optional<Finding> finding = explain(failing, sample);

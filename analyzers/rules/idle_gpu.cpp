@@ -6,7 +6,7 @@
 namespace gputrace::rules::idle_gpu {
 namespace {
 
-// A mask that was set too late has put the job on the wrong GPU, and using more of them is not the remedy.
+// Ignores processes that set their device mask too late: they ran on the wrong GPU, and more GPUs would not help.
 bool ran_out_of_memory(const Analysis& analysis) {
   return std::ranges::any_of(analysis.own_incidents(), [&](const Failing& failing) {
     const Process& process = failing.process;
@@ -16,7 +16,7 @@ bool ran_out_of_memory(const Analysis& analysis) {
   });
 }
 
-// A GPU that had no room is not one to spare.
+// The idle GPUs, except those on which the process ran out of memory.
 std::vector<int> spare_ordinals(const Analysis& analysis, const Process& process) {
   std::vector<int> idle = idle_ordinals(analysis.job, process);
   for (const Incident& incident : process.incidents) {

@@ -73,7 +73,7 @@ Finding describe_refusal(const Analysis& analysis, const Failing& failing, const
                                       : "nothing checked the launch, so the program went on without its results");
   }
   finding.place = {&process, call.site};
-  // The kernel is then a library's, and its caller can only change what goes in.
+  // If the user's line is Python and names no grid or block, the kernel is a library's, and only its input can change.
   const std::optional<Frame> frame = analysis.locator.location(process, call.site);
   if (!frame || !frame->is_python || mentions(analysis.locator.source_line(process, *frame), {"grid", "block"}))
     finding.fix = breach.fix;

@@ -20,7 +20,7 @@ Libraries copies_of(const Process& process, std::string_view prefix) {
   return copies;
 }
 
-// The start of its file's name.
+// The prefix of the file name of the library that should define the symbol.
 std::string_view library_that_defines(std::string_view symbol) {
   constexpr std::pair<std::string_view, std::string_view> kPrefixes[] = {{"nccl", "libnccl"},
                                                                          {"cuda", "libcudart"},
@@ -141,7 +141,7 @@ void check_process(const Failing& failing, Findings& found) {
   found.push_back(about(failing, finding));
 }
 
-// The job went on only because the shim has a function of that name, so whatever it did next follows from this.
+// The program loaded only because the shim exports the missing symbol, so any later failure follows from that.
 void check_imports(const Analysis& analysis, const Process& process, Findings& found) {
   if (process.missing_imports.empty()) return;
   const MissingImport& missing = process.missing_imports.front();

@@ -14,7 +14,7 @@ Findings check(const Analysis& analysis) {
       continue;
     const std::string_view mask = *start->mask;
     const MaskReading reading = read_mask(mask, process->physical);
-    // The driver has the last word on what a value means.
+    // If the driver listed as many GPUs as the mask was meant to select, the mask worked, however it is written.
     const bool machine_has_none = start->lists_all_gpus && process->physical.empty();
     if (reading.problem.empty() || process->devices.size() == reading.meant.size() || machine_has_none) continue;
 

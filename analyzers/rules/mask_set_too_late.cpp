@@ -8,9 +8,9 @@
 namespace gputrace::rules::mask_set_too_late {
 namespace {
 
-// The entries of a mask that would have selected this GPU.
+// Whether this entry of a mask would have selected the GPU.
 bool selects(const Process& process, std::string_view entry, const Device& device) {
-  // CUDA's numbers need not be nvidia-smi's, and the mask that it did read says what they are.
+  // CUDA may number GPUs differently from nvidia-smi. The mask that CUDA read at start-up gives CUDA's numbers.
   const std::optional<std::string>& mask = process.start()->mask;
   const std::vector<std::string> read = read_mask(mask.value_or(""), process.physical).meant;
   const bool is_its_number = mask ? device.ordinal < std::ssize(read) && read[device.ordinal] == entry
@@ -19,7 +19,7 @@ bool selects(const Process& process, std::string_view entry, const Device& devic
          (entry.size() > 4 && device.uuid.starts_with(entry));
 }
 
-// An ordinal that the process used, and that the late value would have made another GPU.
+// An ordinal that the process used, and that would have been another GPU if the value had been set in time.
 std::optional<int> misplaced_ordinal(const Process& process, std::string_view name, std::string_view value,
                                      std::optional<int> failed_on) {
   const std::vector<std::string> meant = read_mask(value, process.physical).meant;
@@ -77,7 +77,7 @@ void check_change(const Analysis& analysis, const Process& process, const MaskCh
   finding.data = {{"variable", name}, {"value", value}, {"value_read", read}, {"read_at", read_at}, {"set_at", set_at}};
   if (!shortage && !would_exist) return found.push_back(finding);
 
-  // The line that failed is where the user is looking.
+  // Point at the line that failed, since that is where the user is looking.
   finding.severity = Severity::kError;
   finding.place = {&process, incident->site()};
   finding.evidence.push_back(shortage ? fmt::format("that GPU then ran out of memory: {}", shortage->shares())
@@ -92,7 +92,7 @@ Findings check(const Analysis& analysis) {
   Findings found;
   for (const auto& process : analysis.job.processes) {
     if (process->start() == nullptr) continue;
-    // The last value, or an earlier one under which the process went to work.
+    // For each variable, take its last value, or an earlier one under which the process used a GPU.
     std::map<std::string, MaskChange> in_force;
     for (const auto& change : process->mask_changes) {
       const auto known = in_force.find(change.name);

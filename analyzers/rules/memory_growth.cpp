@@ -4,7 +4,7 @@
 namespace gputrace::rules::memory_growth {
 namespace {
 
-// Fewer may be a warm-up.
+// Growth over fewer steps may be a warm-up.
 constexpr uint64_t kFewestSteps = 16;
 
 std::optional<Finding> check_gpu(const Analysis& analysis, const Process& process, const MemoryProfile& memory) {
@@ -13,7 +13,7 @@ std::optional<Finding> check_gpu(const Analysis& analysis, const Process& proces
   if (!growth || device == nullptr || growth->to_step - growth->from_step < kFewestSteps) return std::nullopt;
   const uint64_t room = device->total_bytes - std::min(device->total_bytes, growth->reached);
   const double steps_left = static_cast<double>(room) / growth->bytes_per_step();
-  // The further ahead the end lies, the likelier it is that the growth stops before.
+  // The further away the GPU is from being full, the likelier it is that the growth stops first.
   const double lengths_ahead = static_cast<double>(room) / static_cast<double>(growth->bytes);
   if (lengths_ahead > 500) return std::nullopt;
   // A finished loop that does not train may have gathered its results on purpose.
@@ -41,7 +41,7 @@ std::optional<Finding> check_gpu(const Analysis& analysis, const Process& proces
 }
 
 Findings check(const Analysis& analysis) {
-  // Once it has run out, out-of-memory says all this.
+  // If memory has already run out, the out-of-memory rule reports the growth.
   for (const Failing& failing : analysis.own_incidents()) {
     if (failing.incident.severity == Severity::kError && memory_shortage(analysis.job, failing)) return {};
   }

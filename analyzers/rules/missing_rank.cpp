@@ -9,7 +9,7 @@
 namespace gputrace::rules::missing_rank {
 namespace {
 
-// Where its main thread was seen after its last call, if it was.
+// The main thread's snapshot, if `attach` took it or it is later than the process's last call.
 const Sighting::Thread* present_place(const Process& process) {
   const bool is_current =
       process.sighting && (process.sighting->by_attach || process.sighting->taken_ns > process.last_progress_ns());
@@ -23,14 +23,14 @@ std::vector<Absentee> living_roots(const Analysis& analysis) {
     const bool has_left = is_gone(*root.process) || std::ranges::count(departed, root.process) != 0;
     return !root.held_up_for_long || (has_left && !root.came_too_late);
   });
-  // One that is known to be missed outweighs those who only may be.
+  // Ranks that are known to be missing take precedence over mere candidates.
   if (!std::ranges::all_of(roots, &Absentee::is_one_of_several))
     std::erase_if(roots, [](const Absentee& root) { return root.is_one_of_several; });
   return roots;
 }
 
-// A rank that waits in Gloo or the store looks like one that is stuck, unless its stack was seen. So a root is proven
-// only if there is nobody whom it could be waiting for in that way, such as a rank that has left.
+// Without its stack, a rank that waits in Gloo or the store looks like one that is stuck. So a root is proven only if
+// there is no rank that it could be waiting for in that way, such as one that has exited.
 bool could_be_waiting_unseen(const Analysis& analysis, const Processes& roots, const std::vector<Waiter>& waiters) {
   if (std::ranges::all_of(roots, [](const Process* root) { return present_place(*root) != nullptr; })) return false;
   std::set<const Process*> accounted(roots.begin(), roots.end());
@@ -61,7 +61,7 @@ std::string_view words_for(Occupation occupation) {
   return kWords[static_cast<size_t>(occupation)];
 }
 
-// What followed its last call on another line in its earlier steps. Between the two lies whatever keeps it.
+// The call on another line that followed `last` in earlier steps. The process is stuck somewhere between the two.
 const Call* usual_next_call(const Analysis& analysis, const Process& process, const Call& last) {
   const std::string place = analysis.where(process, last.site);
   const auto is_same = [&](const Call& call) { return call.site == last.site && call.thread == last.thread; };
@@ -177,7 +177,7 @@ std::string summary_from_stacks(const Analysis& analysis, const Processes& roots
                      clauses(elsewhere, "is", "are"));
 }
 
-// In a process with a thread for each GPU, it is some of the threads that are missed.
+// For a process with a thread for each GPU, returns the members whose threads have not called the collective.
 Members late_threads(const Gathering* gathering, const Process& root) {
   if (gathering == nullptr || gathering->kind != Gathering::Kind::kCollective) return {};
   Members own = gathering->communicator->members;
@@ -286,7 +286,8 @@ Finding absence_of(const Analysis& analysis, const std::vector<Absentee>& absent
   return finding;
 }
 
-// All that logs and dumps tell of have come. A rank that is stuck often prints nothing, and writes no dump.
+// For a collective that all ranks in the logs and dumps have called, suspects the silent ranks. A stuck rank often
+// prints nothing and writes no dump.
 std::optional<Finding> absence_of_silent(const Analysis& analysis, const std::vector<Waiter>& waiters,
                                          const Gathering& gathering) {
   const Gathering::Party& party = gathering.parties.front();
@@ -297,7 +298,7 @@ std::optional<Finding> absence_of_silent(const Analysis& analysis, const std::ve
     if (members != nullptr && std::ranges::count(*members, rank) == 0) continue;
     const Process* process = world.process_of(rank);
     if (process == nullptr) return std::nullopt;
-    // One that waits has a reason of its own.
+    // A rank that is itself waiting is not a suspect.
     if (process->waits.empty() && !process->gave_up_ns && !process->provenance.has_dump) silent.push_back(process);
   }
   if (party.operation == nullptr || (members == nullptr && std::ssize(silent) > std::max(world.size / 4, 1)))
@@ -321,7 +322,7 @@ std::optional<Finding> absence_of_silent(const Analysis& analysis, const std::ve
   return finding;
 }
 
-// All that can be seen have come, so the rest is with those that cannot, or with the transport.
+// All ranks with evidence have made the call, so the cause is a rank without evidence, or the transport.
 std::optional<Finding> absence_out_of_sight(const Analysis& analysis) {
   std::vector<Waiter> waiters;
   const Gathering* gathering = nullptr;

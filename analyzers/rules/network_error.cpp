@@ -35,7 +35,7 @@ bool follows_a_departure(const Job& job, const Failing& failing) {
   });
 }
 
-// A peer whose end nobody recorded may have died first.
+// Whether every rank's end is known. Otherwise a peer may have died first, unrecorded.
 bool sees_all_peers(const Job& job) {
   return std::ranges::all_of(job.worlds, &World::complete) &&
          std::ranges::none_of(job.processes, [](const auto& other) {
@@ -101,7 +101,7 @@ Findings check(const Analysis& analysis) {
   const TransportCause& cause = transport_cause(first.incident);
   const bool is_own = first.incident.kind == Incident::Kind::kOwn;
   if (!is_own && follows_a_departure(analysis.job, first)) return {};
-  // In a log that does not name the peer, this is a victim's words and no more.
+  // If a log does not name the peer, this message shows only that the rank was a victim.
   if (cause.is_aftermath && !first.process.provenance.is_traced && first.incident.failure()->peer.empty()) return {};
 
   Finding finding{
@@ -117,7 +117,7 @@ Findings check(const Analysis& analysis) {
   for (const Incident* incident : failures) {
     if (&transport_cause(*incident) != &cause || incident->kind != first.incident.kind) continue;
     affected.push_back(owners.at(incident));
-    // The end that reports a remote error is not the one where it happened.
+    // Blame the reporting rank only for a local cause, since a remote error happened at the other end.
     if (is_own && cause.is_local) finding.culprits.push_back({affected.back()});
     finding.explains.incidents.push_back(incident);
   }

@@ -18,7 +18,7 @@ Findings check(const Analysis& analysis) {
     if (device == nullptr) continue;
     const Code* usable = code.best_for(device->sm);
     const bool cannot_compile = call.result == cuda_result::kNoJitCompiler || call.result == cuda_result::kJitDisabled;
-    // These errors have other causes too, so for them the code itself must show it.
+    // These errors have other causes too, so they count only if the binary really has no usable code for the GPU.
     const bool may_mean_it = call.result == cuda_result::kInvalidDeviceFunction ||
                              call.result == cuda_result::kNotFound || call.result == cuda_result::kInvalidPtx ||
                              call.result == cuda_result::kInvalidImage;

@@ -9,7 +9,8 @@ namespace {
 
 using Kind = Allocator::Kind;
 
-// One process's lack of memory. Each cause's function says whether it is the cause, and if so fills in the finding.
+// Works out why one process ran out of memory. Each cause has a function that tests for it, and if it holds fills in
+// the finding.
 class Inquiry {
  public:
   Inquiry(const Analysis& analysis, const Failing& failing, const MemoryShortage& shortage)
@@ -105,9 +106,9 @@ class Inquiry {
 
   bool is_leak() {
     const std::optional<Growth> growth = memory_ != nullptr ? growth_of(process_, *memory_) : std::nullopt;
-    // Without the growth, the request would have fitted easily.
+    // Blame the growth only if, without it, the request would have fitted easily.
     if (!growth || growth->bytes < std::max(shortage_.own / 4, 2 * shortage_.requested)) return false;
-    // A cache also grows when its pieces never fit, while the tensors in it do not.
+    // A caching allocator also grows through fragmentation, while the tensors in it do not.
     if (shortage_.account.unallocated.value_or(0) > growth->bytes / 2) return false;
     finding_.summary = fmt::format("{} ran out of memory: what this process holds {}, up to {} of its {}",
                                    gpu_name(process_, shortage_.ordinal), describe(*growth), byte_size(shortage_.own),
@@ -132,7 +133,7 @@ class Inquiry {
     return fellows;
   }
 
-  // It also works on another GPU, which is the one that it has a communicator on, if it has any.
+  // Whether the process belongs on another GPU, going by its communicators or else by its local rank.
   static bool is_stray(const Process& process, int ordinal) {
     if (!process.members.empty()) return std::ranges::count(process.members, ordinal, &Member::device) == 0;
     return process.declared.local_rank >= 0 && process.device_count() > 1 && process.declared.local_rank != ordinal;
@@ -245,7 +246,7 @@ class Inquiry {
         finding_.fix = "give it a larger share, as with XLA_PYTHON_CLIENT_MEM_FRACTION=0.95, or " + finding_.fix;
       return true;
     }
-    // A framework's cache hands out pieces, so only a direct allocation's line owns its memory.
+    // A caching allocator reuses its blocks for other lines, so name the allocating line only for direct allocations.
     if (largest != nullptr && largest->kind == Kind::kDirect && !libraries_.front().lines.empty()) {
       const MemoryLine& line = libraries_.front().lines.front();
       tell(fmt::format("the largest share, {} in {}, was allocated at {}", byte_size(line.bytes),

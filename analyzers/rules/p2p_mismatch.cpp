@@ -11,7 +11,7 @@ namespace {
 void blame_caught_error(const Analysis& analysis, const std::vector<Side>& ends, Finding& finding) {
   const Departure departure = find_departure(analysis.locator, ends, 0);
   if (departure.ground != Departure::Ground::kCaughtError && departure.ground != Departure::Ground::kEarlierError) {
-    // Either may also have left out transfers, so that the wrong ones are paired.
+    // Either side may also have skipped transfers, so that the wrong ones are paired.
     if (departure.ground != Departure::Ground::kNone) finding.confidence = Confidence::kProbable;
     finding.evidence.back() += "; the trace cannot say which side is wrong";
     return;
@@ -81,7 +81,7 @@ std::optional<Finding> check_channel(const Analysis& analysis, const Member& sen
     while (receive != receives.end() && receive->sequence < send.sequence) ++receive;
     if (receive == receives.end()) {
       if (!both_left_normally || !receiver.process->provenance.shows_all_operations) break;
-      // Threads that are cut off by their process's early exit have not all come equally far.
+      // An early exit cuts a process's threads off at different calls, which is not a mismatch.
       if (std::ranges::count(departed_absentees(analysis), receiver.process) != 0) break;
       return never_received(analysis, sender, send, receiver);
     }

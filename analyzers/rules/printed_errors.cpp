@@ -9,7 +9,7 @@ using enum Category;
 
 struct Kind {
   std::string_view rule;
-  int32_t result;  // Either this is not zero, or there is a meaning.
+  int32_t result;  // Zero if the row matches by `meaning` instead.
   std::optional<Meaning> meaning;
   Category category;
   std::string_view what;
@@ -212,7 +212,7 @@ Finding describe_error(const Analysis& analysis, const Failing& failing, const K
   return finding;
 }
 
-// A kernel's log alone.
+// Findings from the Linux kernel's log alone, for GPUs of which there is no other evidence.
 void add_faults_of_kernels(const Job& job, Findings& found) {
   for (const auto& process : job.processes) {
     if (!process->provenance.is_only_its_gpu) continue;

@@ -5,7 +5,7 @@
 
 namespace gputrace {
 
-// That rule's findings about the processes that left no trace.
+// The named rule's findings about the processes that left no trace.
 Findings printed_errors(const Analysis& analysis, std::string_view rule);
 
 }  // namespace gputrace

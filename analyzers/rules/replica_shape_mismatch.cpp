@@ -8,13 +8,13 @@ namespace {
 
 bool has_size(const Value& value, int64_t size) { return std::ranges::count(value.numbers, size) != 0; }
 
-// The first dimension is the batch's, which a split changes.
+// Ignores the first dimension, which is the batch and so differs between replicas.
 bool differ_beyond_rows(const Value& one, const Value& other) {
   return !one.numbers.empty() && !other.numbers.empty() &&
          !std::equal(one.numbers.begin() + 1, one.numbers.end(), other.numbers.begin() + 1, other.numbers.end());
 }
 
-// Few tensors are listed, and a module's weights are the same in every replica, so they say least.
+// Only a few tensors are listed, so put a module's weights last: they are the same in every replica.
 Values weights_last(Values tensors) {
   std::stable_partition(tensors.begin(), tensors.end(),
                         [](const Value* tensor) { return !tensor->name.starts_with("self."); });
@@ -46,7 +46,7 @@ Split read_split(const Process& process, const Exception& wrapper) {
   return split;
 }
 
-// Only then does a replica without a recorded exception count as one that succeeded.
+// Whether no recent exception was lost. Only then has a replica without a recorded exception succeeded.
 bool has_all_failures(const Failing& failing) {
   return failing.process.provenance.all_exceptions_since_ns <= failing.incident.time_ns - kSiblingWindowNs;
 }

@@ -7,7 +7,7 @@
 namespace gputrace {
 namespace {
 
-// Its last line, or the end of that if it is long.
+// The message's last line, or the end of that line if it is long.
 std::string_view end_of(std::string_view message) {
   constexpr size_t kLongest = 240;
   message = slice(message, 0, message.find("\nException raised from "));
@@ -57,7 +57,7 @@ void add_traceback(const Analysis& analysis, const Failing& failing, Finding& fi
     const std::string told = finding.summary + join(finding.evidence, "\n", SIZE_MAX);
     if (!text.empty() && !contains(told, text)) finding.evidence.push_back(fmt::format("{}{}", lead, text));
   };
-  // Errors of CUDA and NCCL end in general advice.
+  // CUDA's and NCCL's error messages end in generic advice, which is not worth quoting.
   const bool is_cited = !process.provenance.is_traced && (incident.exception->printed_result || incident.nccl_cause);
   if (incident.call == nullptr && !is_cited) tell("the message ends: ", end_of(incident.message()));
 
@@ -77,7 +77,7 @@ Finding about(const Failing& failing, Finding finding, int ordinal) {
   const auto& [process, incident] = failing;
   finding.severity = std::max(finding.severity, incident.severity);
   if (incident.call != nullptr && !incident.call_is_certain) finding.confidence = Confidence::kProbable;
-  // A rank answers for its loader workers.
+  // A DataLoader worker's failure is blamed on the rank that owns the worker.
   const bool serves_rank = incident.relayed && !process.rank && process.parent != nullptr && process.parent->rank;
   const Process* answerable = serves_rank ? process.parent : &process;
   if (finding.culprits.empty()) finding.culprits = {{answerable, ordinal}};

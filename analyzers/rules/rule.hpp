@@ -21,7 +21,7 @@ struct Analysis {
   const WaitGraph& waits;
   Locator& locator;
 
-  // The incidents that are their traced processes' own: no timeouts, and nothing second-hand.
+  // The incidents that traced processes caused themselves: no timeouts, and nothing second-hand.
   std::vector<Failing> own_incidents() const;
   // Likewise of the processes that left no trace, and so have only their messages.
   std::vector<Failing> logged_incidents() const;
@@ -31,16 +31,17 @@ struct Analysis {
   bool timed_out(const std::vector<Waiter>& waiters) const;
 };
 
-// The latest that is the process's own.
+// The latest incident that the process caused itself.
 inline const Incident* own_incident(const Process& process) { return process.incident_of(Incident::Kind::kOwn); }
 
-// Makes the finding the explanation of the incident, and gives it that one's culprit and place where it has none.
+// Marks the finding as explaining the incident, and takes the culprit and place from the incident if it has none.
 Finding about(const Failing& failing, Finding finding, int ordinal = kNoDevice);
 
-// Adds what the traceback told and the finding does not yet, and moves a place that is not the user's to the caller's.
+// Adds the traceback's details that the finding lacks. If the finding's place is not in user code, moves it to the
+// caller.
 void add_traceback(const Analysis& analysis, const Failing& failing, Finding& finding);
 
-// The standstill of all members of a communicator that did not come up, and their failures since it was begun.
+// What a failed creation of the communicator explains: its members' standstill, and their failures since it began.
 Explains everything_on(const Communicator& communicator);
 
 struct Rule {
@@ -52,13 +53,14 @@ struct Rule {
   std::string_view data;
 
   Depth depth;
-  bool means_hang = false;         // While its finding holds, ranks wait.
-  bool foretells_failure = false;  // So its warning is printed while the job runs.
-  // It also reasons from what did not happen, which evidence that starts in the middle of a job cannot show.
+  bool means_hang = false;         // Ranks are waiting for as long as the rule's finding holds.
+  bool foretells_failure = false;  // If set, the rule's warning is printed while the job still runs.
+  // The rule also reasons from what did not happen, which evidence that starts in the middle of a job cannot show.
   bool needs_history = true;
   bool lists_evidence_of_notes = false;
-  bool reads_logs = false;  // Its check can do without a trace. Others may have an entry in printed_errors.cpp.
-  // It asks for a fix of the job, but a faulty or ill-configured host gives the same finding. `summary` counts these.
+  bool reads_logs = false;  // `check` works without a trace. Other rules may have a row in printed_errors.cpp.
+  // The rule asks for a fix of the job, but a faulty or misconfigured host gives the same finding. `gputrace summary`
+  // counts these.
   bool may_be_the_machines = false;
   Findings (*check)(const Analysis&);
 };

@@ -9,7 +9,7 @@ Findings check(const Analysis& analysis) {
   std::vector<Loss> losses = losses_of(analysis.job, analysis.locator);
   std::ranges::stable_sort(losses, std::greater(), &Loss::is_serious);
   for (const Loss& loss : losses) {
-    // Processes that exchange nothing are each a team, and one finding does for all that are alike.
+    // Each process that does not communicate has its own loss, so report each cause only once.
     if (loss.who != Loss::Who::kAll || !causes.insert(loss.cause).second) continue;
     // Beside a failure, a note on speed is noise.
     if (!loss.is_serious() && loss.shown->own_failure() != nullptr) continue;

@@ -34,7 +34,8 @@ bool has_launched(const Process& process, const Process& other, const Work& work
                              [&](const auto& entry) { return entry.second.name == other.kernel(work.kernel).name; });
 }
 
-// Unobserved is not unfinished. A kernel stands out only where a minority has it ahead, and no other rank runs it.
+// A kernel that was not seen to finish may have finished all the same. So one is suspect only if a minority of the
+// ranks has it ahead of the collective, and the other ranks do not run it.
 std::vector<const Party*> parties_with_odd_kernel(const Gathering& gathering) {
   std::map<std::string, std::vector<const Party*>> by_kernel;
   for (const Party& party : gathering.parties)
@@ -47,12 +48,12 @@ std::vector<const Party*> parties_with_odd_kernel(const Gathering& gathering) {
   const std::vector<const Party*>& usual = second_is_odd ? first : second;
   const bool is_minority = odd.size() < usual.size() || (first_name.empty() && odd.size() == usual.size());
   const bool runs_elsewhere = has_launched(*usual.front()->process, *odd.front()->process, *kernel_ahead(*odd.front()));
-  // Another world runs another program.
+  // Ranks of different worlds run different programs, so their kernels cannot be compared.
   const bool are_alike = usual.front()->process->world == odd.front()->process->world;
   return is_minority && !runs_elsewhere && are_alike ? odd : std::vector<const Party*>();
 }
 
-// It cannot finish before the last rank has called it, so the wait counts from then.
+// A collective cannot finish before the last rank has called it, so the stall counts from then.
 int64_t stalled_for(const Analysis& analysis, const Jam& jam) {
   int64_t length_ns = longest_wait(jam.waiters);
   for (const Party& party : jam.gathering->parties) {
@@ -117,7 +118,7 @@ void list_unfinished_kernels(const Jam& jam, Finding& finding) {
         fmt::format("not seen to finish on {}: {}", names_of(owners), join(names, ", ", kMostShown)));
 }
 
-// Nothing has ever passed between these GPUs, which share a host and have no NVLink.
+// Whether this is the first communication between these GPUs, and they share a host but have no NVLink.
 bool is_first_use_of_pcie(const Gathering& gathering) {
   if (gathering.communicator == nullptr || !gathering.communicator->complete()) return false;
   const Party& first = gathering.parties.front();
@@ -259,7 +260,7 @@ Findings check(const Analysis& analysis) {
   const bool timed_out = analysis.timed_out(all) || analysis.timed_out(analysis.waits.waiting_for(stuck).waiters);
   std::erase_if(jams, [&](const Jam& jam) { return !timed_out && stalled_for(analysis, jam) < kLongWait; });
   if (jams.empty()) return {};
-  // One at which some of its members are not stuck is only queued behind another.
+  // Prefer a gathering at which all members are stuck. Any other is only queued behind such a one.
   const Jam& head = *std::ranges::min_element(jams, {}, [](const Jam& jam) {
     const Party& first = jam.gathering->parties.front();
     const bool is_queued = processes_of(jam.waiters).size() < jam.gathering->parties.size();

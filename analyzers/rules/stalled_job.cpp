@@ -13,7 +13,7 @@ bool is_work(const Call& call) {
          (call.kind == CallKind::kLaunch || call.kind == CallKind::kGraphLaunch || call.kind == CallKind::kCollective);
 }
 
-// Its last piece of work is one that it had done, from the same place, again and again.
+// Whether the process's last GPU work repeats many earlier calls from the same place.
 bool had_been_stepping(const Process* process) {
   const auto last = std::find_if(process->calls.rbegin(), process->calls.rend(), is_work);
   return last != process->calls.rend() && std::ranges::count_if(process->calls, [&](const Call& call) {

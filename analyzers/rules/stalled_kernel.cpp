@@ -6,7 +6,7 @@
 namespace gputrace::rules::stalled_kernel {
 namespace {
 
-// A kernel that waits for its peers is still a kernel, once they have all come.
+// A kernel that waits for its peers counts as an ordinary stalled kernel once all the peers have launched it.
 bool is_behind_a_kernel(const Analysis& analysis, const Stall& stall) {
   if (stall.gathering == nullptr)
     return stall.waiter.process->provenance.is_traced || !stall.waiter.wait->batches.empty();
@@ -15,8 +15,8 @@ bool is_behind_a_kernel(const Analysis& analysis, const Stall& stall) {
          !may_wait_for_untraced(analysis, stall);
 }
 
-// A rank that aborts a communicator lets its peers' collectives end, after which only kernels seem to be in their way.
-// That is no stall where a rank's absence is why it gave up.
+// ncclCommAbort on one rank ends its peers' collectives, after which the peers seem to wait only for kernels. That is
+// not a stall if the abort was caused by a missing rank.
 bool was_released_by_a_peer(const Analysis& analysis, const Stall& stall) {
   const Process& process = *stall.waiter.process;
   const Wait& wait = *stall.waiter.wait;

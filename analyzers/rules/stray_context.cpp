@@ -6,7 +6,7 @@
 namespace gputrace::rules::stray_context {
 namespace {
 
-// The first call by which the process itself took hold of that device. Before CUDA 12, selecting one made no context.
+// The first call by which the process itself got a context on that device. Before CUDA 12, cudaSetDevice made none.
 const Call* first_touch(const Process& process, int ordinal) {
   const bool selecting_makes_context =
       !process.started || process.started->runtime_version == 0 || process.started->runtime_version >= 12000;

@@ -35,7 +35,7 @@ std::string where_to_start(const Process& process, const std::optional<Frame>& f
                      process.provenance.is_traced ? ", and see `gputrace dump` for all calls before it" : "");
 }
 
-// Nobody recorded what ended it, so it may have been another's death.
+// Whether several processes, this one among them, ended without a recorded status. Any of them may have died first.
 bool is_one_of_several_unseen_deaths(const Job& job, const Process& process) {
   const auto died_unseen = [](const Process& one) { return one.ended() && !one.signal && !one.exit_code; };
   return died_unseen(process) &&
@@ -86,7 +86,7 @@ Finding describe_incident(const Analysis& analysis, const Failing& failing) {
   if (incident.is_only_an_ending() && is_one_of_several_unseen_deaths(analysis.job, process))
     finding.confidence = Confidence::kProbable;
   if (incident.kind == Incident::Kind::kOwn) return finding;
-  // It waited for others, and the evidence does not show for whom. That is no reason to accuse it.
+  // The process waited for other ranks, and the evidence does not show for which. That is no reason to accuse it.
   finding.summary = fmt::format("{} gave up on other ranks: {}", name_of(process), finding.summary);
   finding.confidence = Confidence::kProbable;
   finding.category = Category::kUnknown;
@@ -97,11 +97,11 @@ Finding describe_incident(const Analysis& analysis, const Failing& failing) {
 
 Findings check(const Analysis& analysis) {
   Findings found;
-  // Those that are a process's own come first, since they explain the others.
+  // Processes' own failures come first, since they explain the timeouts and lost peers.
   for (const Incident::Kind kind : {Incident::Kind::kOwn, Incident::Kind::kTimeout, Incident::Kind::kLostPeer}) {
     for (const auto& process : analysis.job.processes) {
       for (const Incident& incident : process->incidents) {
-        // In a log, a victim's words are no finding at all.
+        // A timeout or a lost peer that is known only from a log shows a victim, and gives no finding.
         const bool says_something = kind == Incident::Kind::kOwn || process->provenance.is_traced;
         if (incident.kind == kind && says_something) found.push_back(describe_incident(analysis, {*process, incident}));
       }

@@ -7,11 +7,11 @@ namespace {
 
 using PurposeKind = Purpose::Kind;
 
-// Fewer may be a warm-up, a search for the batch size, or one round of accumulation.
+// Fewer steps may be a warm-up, a search for the batch size, or one round of gradient accumulation.
 constexpr uint64_t kManySteps = 8;
 // Local SGD and DiLoCo exchange weights every few hundred steps, so an unfinished job may not have come to that yet.
 constexpr uint64_t kLongestLocalRound = 2000;
-// Losses, counters and flags are no larger.
+// A reduction of at most this many elements is taken for a loss, a counter or a flag.
 constexpr uint64_t kMostMetrics = 32;
 
 Finding unused_parameters(const Analysis& analysis, const Failing& failing) {
@@ -33,7 +33,7 @@ Finding unused_parameters(const Analysis& analysis, const Failing& failing) {
   return about(failing, finding);
 }
 
-// The step up to which the ranks kept their models alike in some way. Nothing unless DDP was set up among several.
+// The last step at which the ranks exchanged gradients or weights. Empty unless DDP was set up among several ranks.
 std::optional<uint64_t> last_exchange(const Process& process) {
   std::vector<std::pair<const CollectiveSite*, PurposeKind>> totals;
   uint64_t model_bytes = 0;
@@ -82,7 +82,8 @@ std::optional<Finding> never_reduced(const Process& process) {
   if (!has_peers || !trains || steps < kManySteps) return std::nullopt;
   const std::optional<uint64_t> since = last_exchange(process);
   if (!since || *since > steps) return std::nullopt;
-  // A last round of local steps may be left without its exchange, but it is shorter than all before it.
+  // A job with local steps may end without a last exchange. So report a finished job only if it ran more steps after
+  // its last exchange than before it.
   const uint64_t least = process.succeeded() ? std::max(kManySteps, *since + 2) : kLongestLocalRound;
   if (steps - *since < least) return std::nullopt;
 
@@ -111,7 +112,7 @@ Findings check(const Analysis& analysis) {
   for (const Failing& failing : analysis.own_incidents()) {
     if (failing.incident.means(Meaning::kUnreducedGradients)) found.push_back(unused_parameters(analysis, failing));
   }
-  // Had one rank reduced, all would have.
+  // Checking one rank is enough, because a reduction involves all of them.
   for (const World& world : analysis.job.worlds) {
     std::optional<Finding> finding =
         world.by_rank.empty() ? std::nullopt : never_reduced(*world.by_rank.begin()->second);

@@ -20,7 +20,7 @@ const Incident* fault_after(const Process& process, const Call& work) {
 
 void add_allocation_place(const Analysis& analysis, const Process& process, const Operand& operand, Finding& finding) {
   for (const Allocation& allocation : process.allocations) {
-    // A framework's allocator hands out pieces of blocks that some unrelated line first asked for.
+    // A framework's allocator reuses blocks that an unrelated line first asked for, so name only native call sites.
     if (operand.address - allocation.address < allocation.size && allocation.site.python == 0) {
       finding.evidence.push_back(
           fmt::format("that memory was allocated at {}", analysis.where(process, allocation.site)));
@@ -41,7 +41,7 @@ Finding at_work(const Analysis& analysis, const Process& process, const Call& wo
   return about({process, *incident}, finding);
 }
 
-// Parameter blocks hold stale addresses in their unused bytes, so an accusation needs more than an address.
+// The unused bytes of a kernel's parameters can hold stale addresses, so an address alone is not enough to accuse.
 void check_launch(const Analysis& analysis, const Process& process, const Call& launch, bool pointers_only,
                   std::set<uint32_t>& accused, Findings& found) {
   const Call::Launch& details = launch.as<Call::Launch>();
@@ -57,8 +57,8 @@ void check_launch(const Analysis& analysis, const Process& process, const Call& 
     if (operand.parameter < types.size())
       return operand.is_whole_parameter &&
              contains(slice(types[operand.parameter], types[operand.parameter].rfind('>') + 1), "*");
-    // A kernel with a C name has no types, and a program that is linked at a fixed address has its heap among the
-    // sizes.
+    // A kernel with a C name has no parameter types. In a non-PIE program, heap addresses are small enough to be
+    // mistaken for sizes, so only large values count as host pointers.
     constexpr uint64_t kBeyondSizes = uint64_t{1} << 40;
     return operand.is_whole_parameter && (operand.kind != Memory::kPageable || operand.address >= kBeyondSizes);
   };

@@ -54,7 +54,8 @@ Findings check(const Analysis& analysis) {
       found.push_back(about({*process, *incident}, describe_clash(*clash, *incident->call), clash->expected));
       continue;
     }
-    // Some drivers run a launch on the stream's device instead, so only a refusal counts. Nobody probes with one.
+    // Some drivers run such a launch on the stream's device instead, so a launch counts only if it failed. No program
+    // makes that error on purpose, as a probe.
     for (const Call& call : process->calls) {
       const bool refused = call.failed() && call.result == cuda_result::kInvalidHandle;
       const auto clash =

@@ -32,8 +32,8 @@ std::optional<Pair> find_pair(Values tensors, bool with_scalars, bool with_host_
   return on_gpu(*odd) && is_weight(*odd) ? Pair{*usual, *odd} : Pair{*odd, *usual};
 }
 
-// Names on the user's own line say most; then the operation's own operands. Other tensors of the frame have no part in
-// it.
+// Prefers the tensors named on the user's line, then those in the frames that the line called. Other tensors in the
+// user's frame are not operands.
 std::optional<Pair> find_operands(const Process& process, const Exception& exception, const UserLine& line) {
   const bool host_arrays = exception.means(Meaning::kHostArray);
   const std::vector<Frame> frames = process.stacks.python(exception.site.python);
@@ -53,7 +53,8 @@ std::optional<Pair> find_operands(const Process& process, const Exception& excep
   return std::nullopt;
 }
 
-// As Python code. Each rank has a GPU of its own, so advice that names one would be wrong for the others.
+// The device to move the tensor to, as Python code. In a distributed job each rank has its own GPU, so a literal
+// "cuda:N" would be wrong for the other ranks.
 std::string target_in_code(const Process& process, const Pair& pair, const UserLine& line, std::string_view device) {
   if (!process.rank || process.declared.world_size < 2 || !device.starts_with("cuda"))
     return fmt::format("\"{}\"", device);
@@ -111,13 +112,13 @@ void check_framework_operands(const Analysis& analysis, const Failing& failing, 
   for (const Exception* exception : exceptions) {
     if (auto finding = cpu_tensor_in_collective(analysis, failing, *exception))
       return found.push_back(std::move(*finding));
-    // Programs hold tensors on several devices all the time; it only matters if that is what was refused.
+    // Programs often hold tensors on several devices, which matters only if the exception is about devices.
     if (!exception->means(Meaning::kAboutPlacement)) continue;
     const UserLine line = user_line(analysis, process, *exception);
     const std::optional<Pair> pair = find_operands(process, *exception, line);
     const std::vector<std::string>& named = exception->devices;
     if (!pair) {
-      // Neither operand has a name. The framework's own throw, in a process that used that GPU, must do.
+      // Neither operand has a name. It is enough that the framework itself threw, in a process that used that GPU.
       const bool uses_it = named.size() == 2 && process.used(parse_integer(slice(named.back(), 5)).value_or(-1));
       if (incident.thrown == nullptr || !uses_it || !exception->means(Meaning::kMixedDevices)) continue;
       return found.push_back(

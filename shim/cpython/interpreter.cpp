@@ -78,7 +78,8 @@ bool find_python() {
   find(python.call, "PyObject_CallObject");
   if (layout->minor >= 12) find(python.frame_variable, "PyFrame_GetVar");
   find(python.list_slice, "PyList_GetSlice");
-  // Such a build collects only between instructions, and another thread may be switching its collector off.
+  // A free-threaded build collects only between instructions, so the collector is left alone; another thread may be
+  // switching it off too.
   if (layout->is_free_threaded()) {
     find(python.lock_object, "PyCriticalSection_Begin");
     find(python.unlock_object, "PyCriticalSection_End");

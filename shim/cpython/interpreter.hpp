@@ -113,7 +113,7 @@ inline PyObject* item_of(const PyObject* tuple, size_t index) {
   return field<PyObject*>(tuple, python.layout->tuple_items + index * sizeof(void*));
 }
 
-// A class of the job's may have the same name.
+// Excludes heap types, since a class of the job's may have the same name as a built-in type.
 inline bool is_built_in(const PyObject* object, std::string_view type) {
   return object != nullptr && !is_a(object, Family::kHeapType) && type_name(object) == type;
 }

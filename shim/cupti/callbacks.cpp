@@ -95,7 +95,7 @@ void record(const Api& api, const CUpti_CallbackData& details, const void* retur
     *details.correlationData = word(call.event);
     return;
   }
-  // The entry may have come before the subscription, or found no room in the ring.
+  // The call's entry may have come before the subscription, or have found no room in the ring buffer.
   if (const wire::Event* opened = latest_call(); opened != nullptr && word(opened) == *details.correlationData)
     call.resume(*const_cast<wire::Event*>(opened));
   call.result = *static_cast<const CUresult*>(details.functionReturnValue);
@@ -115,12 +115,13 @@ void on_cupti_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, 
   if (details.callbackSite != CUPTI_API_EXIT || !is_launch(details.functionName)) return;
   const wire::Event* launch = latest_call();
   if (launch == nullptr || (launch->kind != Kind::kLaunch && launch->kind != Kind::kGraphLaunch)) return;
-  // Outside a wrapper, and unless it was recorded just now, the latest launch is some earlier one.
+  // The latest event is this launch only if its wrapper has not returned, or if the callbacks record launches
+  // themselves.
   if (launch->result == wire::kNotReturned || recorded_calls[CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel] != nullptr)
     note_launch(details.correlationId, launch->begin);
 }
 
-// By name, so that the numbers of the CUPTI in use count, not those of our headers.
+// Callbacks are chosen by name, because the loaded CUPTI may number them differently from our headers.
 void enable_callbacks(CUpti_SubscriberHandle subscriber, std::span<const Api> driver_calls) {
   first_driver_call = driver_calls.data();
   for (const CUpti_CallbackDomain domain : {CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_CB_DOMAIN_RUNTIME_API}) {

@@ -25,7 +25,8 @@ struct ClockReading {
 
 struct KernelRuns {
   ClockReading origin;
-  // Not the thread's own cursor: a buffer may arrive inside one of its calls, whose event is still growing.
+  // Not the thread's own cursor: a CUPTI buffer may arrive during one of the thread's calls, whose event is still
+  // growing.
   Cursor cursor;
   Lock lock;
   std::atomic<uint64_t> dropped;
@@ -43,7 +44,8 @@ ClockReading read_clocks() {
   return reading;
 }
 
-// Between two readings, since an earlier profiler may have given CUPTI a clock with any unit.
+// Interpolates between two readings of both clocks, since an earlier profiler may have given CUPTI a clock with any
+// unit.
 uint64_t to_ticks(uint64_t time, const ClockReading& now) {
   const auto since_origin = [](uint64_t later) {
     return static_cast<double>(static_cast<int64_t>(later - runs.origin.cupti));

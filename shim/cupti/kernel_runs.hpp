@@ -9,7 +9,7 @@ CUptiResult start_kernel_runs();
 
 uint64_t dropped_kernel_runs();
 
-// The kernels that will carry this correlation id come from the call that began then.
+// Links a CUPTI correlation id to the launch whose event began at `begin`.
 void note_launch(uint32_t correlation, uint64_t begin);
 
 }  // namespace gputrace::shim

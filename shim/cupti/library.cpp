@@ -34,7 +34,7 @@ void* open_in(std::string_view folder, std::string_view below) {
 }
 
 void* find_library(std::string_view given) {
-  // Two copies in one process would each take the driver's only place for a profiler.
+  // Prefer a copy that the job has loaded, since two copies would compete for the driver's single profiler slot.
   if (const PathText own = loaded_library("libcupti.so"); !own.empty()) return open_library(own);
   if (PathText path; !given.empty()) return open_library(path << given);
   const PathText runtime = loaded_library("libcudart");

@@ -1,4 +1,4 @@
-// Taking and giving up the process's one place for a CUPTI client. Only ever on request.
+// Subscribes to CUPTI and unsubscribes. A process can have only one subscriber, so this is done only on request.
 #pragma once
 
 #include <string_view>
@@ -7,8 +7,8 @@
 
 namespace gputrace::shim {
 
-// `request` is a value of GPUTRACE_CUPTI. If CUPTI cannot be had, this says so and the rest goes on.
-// Given the table's driver calls, it also records those of them that reach no wrapper.
+// `request` is a value of GPUTRACE_CUPTI. If CUPTI is unavailable, this says so and recording goes on without it. Those
+// of `driver_calls` that reach no wrapper are also recorded, through CUPTI's callbacks.
 void start_cupti(std::string_view request, std::span<const Api> driver_calls = {});
 void stop_cupti();
 

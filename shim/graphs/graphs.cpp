@@ -28,7 +28,7 @@ void EndCapture::leave(Call& call) const {
   if (call.result == 0) handles.object = output_of(out);
   if (call.result == 0 || call.result == CUDA_ERROR_STREAM_CAPTURE_INVALIDATED ||
       call.result == CUDA_ERROR_STREAM_CAPTURE_UNJOINED) {
-    // The capture may have begun out of sight, and its end must not cancel out another's beginning.
+    // The shim may not have seen this capture begin, so never let the count go below zero.
     for (int open = streams.captures; open > 0 && !streams.captures.compare_exchange_weak(open, open - 1);) {
     }
   }

@@ -3,7 +3,7 @@
 
 namespace gputrace::shim {
 
-// At exit: records a failed start if the loader's last complaint, which that runtime never reads, is about the driver.
+// At exit, records a failed start if the pending dlerror, which that runtime never reads, is about the driver.
 void note_if_driver_was_absent();
 
 }  // namespace gputrace::shim

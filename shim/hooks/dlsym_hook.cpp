@@ -24,13 +24,14 @@ extern "C" [[gnu::used]] Dlsym* gputrace_route_dlsym(void* handle, const char* n
   const Restore keep_errno(errno);
   Dlsym* next = next_dlsym.get();
   if (name == nullptr || handle == RTLD_NEXT || !runs_on_glibc()) return next;
-  // Whoever has loaded a library goes on to look something up in it.
+  // A dlsym on a handle usually follows a dlopen, so this is the time to check newly loaded libraries.
   if (handle != RTLD_DEFAULT) look_for_missing_imports();
   // CPython asks this with the GIL held, whenever it imports an extension module.
   if (std::string_view(name).starts_with("PyInit_")) watch_running_python();
   if (nvtx::asks_for_tool(handle, name)) return nvtx::tool_entry;
   if (api_named(name) == nullptr) return next;
-  // Beyond the global scope, RTLD_DEFAULT searches the caller's own libraries, which only the jump preserves.
+  // Beyond the global scope, RTLD_DEFAULT searches the caller's own libraries. That works only if we jump to the real
+  // dlsym.
   if (handle == RTLD_DEFAULT && find_symbol(RTLD_DEFAULT, name) == nullptr) return next;
   return wrapping_dlsym;
 }

@@ -56,7 +56,7 @@ bool is_fatal_here(int signal) {
   return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL;
 }
 
-// A process that has no file gets none for this: every shell script that ends in `kill 0` would leave one.
+// Does not create a trace file just for this, or every shell script that ends in `kill 0` would leave one.
 void note_own_signal(int signal) {
   if (session.phase == Phase::kOff || session.phase == Phase::kIdle) return;
   on_own_stack([&] {
@@ -77,7 +77,7 @@ void note_signal(pid_t target, int signal) {
   if (ends_group || ends_itself) note_own_signal(signal);
 }
 
-// A loop that waits until no child is left must end, although the copier stays for as long as the process.
+// The copier lives as long as the process, so hide it, or a loop that waits until no child is left would never end.
 bool has_no_child_to_wait_for() {
   if (!has_adopted_copier()) return false;
   const NoCancellation no_cancellation;

@@ -37,7 +37,8 @@ void* record_until_stopped(void*) {
   Injection& shared = gputrace_injection;
   if (!start_late()) return store_release(shared.state, Injection::kFailed), nullptr;
   start_cupti(field_text(shared.cupti), driver_apis());
-  // A job whose calls all go through pointers that it looked up earlier never reaches a wrapper, which would do this.
+  // Normally the first wrapped call does this, but a job that calls only through pointers that it looked up earlier
+  // never reaches a wrapper.
   look_for_initialised_driver();
   redirect_imports();
   store_release(shared.state, Injection::kRecording);

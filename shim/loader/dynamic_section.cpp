@@ -19,7 +19,7 @@ struct GnuHashTable {
   uint32_t filter_shift;
 };
 
-// The numbers of the symbols among which this one would be, from the first to past the last.
+// The range of symbol table indices in which the symbol would be.
 std::pair<uint32_t, uint32_t> candidates(const LoadedObject& object, std::string_view symbol) {
   const auto* table = dynamic_table<GnuHashTable>(object, DT_GNU_HASH);
   if (table == nullptr) {

@@ -1,5 +1,5 @@
-// What a loaded library's dynamic section says. Reading it involves the loader in no way: opening a library, even one
-// that is loaded already, can run its constructors out of turn.
+// Reads a loaded library's dynamic section without calling the loader, because dlopen, even of a library that is
+// already loaded, can run its constructors out of order.
 #pragma once
 
 #include "shim/loader/loader.hpp"
@@ -10,7 +10,7 @@ const ElfW(Phdr) * segment_of(const LoadedObject& object, uint32_t type);
 // Zero if the tag is absent.
 uint64_t dynamic_value(const LoadedObject& object, int64_t tag);
 
-// The loader adds the base to these in place, unless the section is read-only.
+// The loader relocates these addresses in place, unless the dynamic section is read-only.
 template <class T>
 const T* dynamic_table(const LoadedObject& object, int64_t tag) {
   const uint64_t address = dynamic_value(object, tag);

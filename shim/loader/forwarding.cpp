@@ -31,7 +31,8 @@ void* look_up(void* scope, const Import& import) {
   void* plain = find_symbol(scope, import.symbol);
   const char* node = version_node(import);
   if (node == nullptr) return plain;
-  // Another interposer has no version and still comes first. A runtime of another version does not.
+  // Another interposer's symbol has no version, and still takes precedence. That of a runtime of another version does
+  // not.
   if (const auto owner = object_holding(plain); owner && !is_named(*owner, Library::kRuntime)) return plain;
   void* versioned = dlvsym(scope, import.symbol, node);
   if (versioned == nullptr) dlerror();
@@ -67,7 +68,7 @@ void* resolve_for(const LoadedObject& caller, const Import& import) {
 }  // namespace
 
 void* resolve_for_library(const void* caller, const Import& import) {
-  // Calls from one library come in runs, and finding the library means a walk over all of them.
+  // Calls from one library come in runs, so remember the last library: finding it means a walk over all of them.
   auto& [start, end, epoch] = this_thread.last_importer;
   const bool is_same = word(caller) >= start && word(caller) < end && epoch == unload_epoch.load(kRelaxed);
   if (void* known = is_same ? library_targets.find(import.key(start)) : nullptr) return known;

@@ -29,7 +29,7 @@ bool path_of_object(size_t index, PathText& path) {
 
 }  // namespace
 
-// The handle waits for a load in progress.
+// Opening the handle waits for any load that is in progress.
 HeldObject::HeldObject(size_t index) : index_(index) {
   if (PathText path; path_of_object(index, path)) handle_.emplace(path.c_str());
 }
@@ -46,7 +46,7 @@ ImportTable::ImportTable(const LoadedObject& object)
       names_(dynamic_table<char>(object, DT_STRTAB)),
       calls_(relocations(object, DT_JMPREL, DT_PLTRELSZ)),
       addresses_(relocations(object, DT_RELA, DT_RELASZ)) {
-  // The first ones name no symbol, and a large library has a million of them.
+  // The first DT_RELACOUNT relocations name no symbol, and a large library has a million of them.
   addresses_ = addresses_.subspan(std::min<size_t>(dynamic_value(object, DT_RELACOUNT), addresses_.size()));
 }
 

@@ -129,7 +129,7 @@ void* symbol_beside(const void* sibling, const char* name) {
 }
 
 size_t read_safely(const void* address, std::span<char> buffer) {
-  // The kernel stops short only between pieces, so the first piece ends where the page does.
+  // process_vm_readv makes partial reads only of whole iovecs, so the first one ends at the page boundary.
   const size_t first = std::min<size_t>(buffer.size(), 4096 - word(address) % 4096);
   char* start = const_cast<char*>(static_cast<const char*>(address));
   const iovec remote[] = {{start, first}, {start + first, buffer.size() - first}};

@@ -11,9 +11,9 @@
 
 namespace gputrace::shim {
 
-// glibc's dlsym, around the shim's own.
+// glibc's dlsym, bypassing the shim's hook.
 void* real_dlsym(void* handle, const char* name);
-// Like it, but leaves no error behind for the job's dlerror.
+// Like real_dlsym, but leaves no error behind for the job's dlerror.
 void* find_symbol(void* handle, const char* name);
 
 // The definition that a libc hook hides.

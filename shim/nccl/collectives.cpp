@@ -104,7 +104,7 @@ void Collective::leave(Call& call) const {
   const GroupedOperation done{communicator, digest_before, record.sequence, root, operation};
   if (call.failed()) {
     note_communicator_error(*communicator, call.result);
-    // Refused on this rank, so the others are still waiting for it.
+    // NCCL rejected the call on this rank, so the other ranks still wait for it. Do not count it.
     if (record.sequence != 0 && call.result == nccl_result::kInvalidArgument) {
       take_back(done);
       record.sequence = 0;

@@ -9,7 +9,7 @@ namespace gputrace::shim {
 using wire::Operation;
 inline constexpr int kNoRoot = -1;
 
-// Gives an operation that runs its place in the communicator's order.
+// Gives the operation its sequence number on the communicator.
 void assign_sequence(Communicator& communicator, wire::Collective& operation);
 
 // NCCL makes the communicator's device current, so the default stream is that device's.

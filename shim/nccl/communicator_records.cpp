@@ -28,7 +28,7 @@ uint64_t transfer_key(const Communicator& communicator, wire::Operation operatio
   return mix(word(&communicator), static_cast<uint64_t>(peer) << 8 | static_cast<uint8_t>(operation));
 }
 
-// Another rank may still be using what this one has closed, so many are kept.
+// Other ranks may still be using a communicator that this one has closed, so many closed records are kept.
 size_t most_closed() {
   return std::min<size_t>(session.writer.header().definitions.size / 8 / sizeof(RecordWithCounts), 2048);
 }
@@ -39,7 +39,7 @@ Communicator* reuse_oldest_closed(const wire::Communicator& record) {
   records.oldest_closed = oldest->next_closed;
   --records.closed;
   session.writer.set_flag(wire::kReusedCommunicators);
-  // Readers pass over it meanwhile.
+  // Readers skip the record while it is marked unfinished.
   wire::Type& type = session.writer.definition_at(oldest->id)->type;
   std::atomic_ref(type).exchange(wire::Type::kUnfinished);
   *oldest->record = record;
@@ -62,7 +62,7 @@ Communicator* find_place_for(const wire::Communicator& record) {
   if (const wire::Id id = session.writer.try_define(record, bytes_of(&kNoCounts)))
     return with_record(session.writer.find<RecordWithCounts>(id), id);
   if (Communicator* reused = reuse_oldest_closed(record)) return reused;
-  // Those that are split from it may yet find room, and need its identity.
+  // The trace is full, so keep the record in memory: communicators that are split from this one need its identity.
   auto* unrecorded = records.arena.make<RecordWithCounts>();
   if (unrecorded != nullptr) unrecorded->record = record;
   return with_record(unrecorded, 0);

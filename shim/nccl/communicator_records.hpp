@@ -13,18 +13,18 @@ struct Communicator {
   Communicator* next_closed;
   wire::Id id;
   uint32_t resizes;
-  bool is_among_first;            // These say which job and rank the process is, so they stay.
-  bool placed;                    // Its rank, size and device are known or have been asked for.
-  std::atomic<bool> was_awaited;  // Some poll has found it in progress.
-  std::atomic<bool> in_progress;  // The latest did.
+  bool is_among_first;  // The first communicators identify the process's job and rank, so they are never reused.
+  bool placed;          // Its rank, size and device are known or have been asked for.
+  std::atomic<bool> was_awaited;  // Some ncclCommGetAsyncError has returned ncclInProgress.
+  std::atomic<bool> in_progress;  // The latest ncclCommGetAsyncError returned ncclInProgress.
 };
 
 // Null if memory has run out.
 Communicator* add_communicator(const wire::Communicator& record, const ncclComm_t* out);
-// Once NCCL is done with it.
+// Call this once NCCL is done with the communicator.
 void close_communicator(Communicator& communicator);
 
-// Of the sends to one peer, or the receives from it. Zero if there is no room to count them.
+// Counts a send to the peer, or a receive from it, and returns the new count. Zero if there is no room to count it.
 uint64_t count_transfer(Communicator& communicator, wire::Operation operation, int peer);
 void set_transfer_count(Communicator& communicator, wire::Operation operation, int peer, uint64_t count);
 

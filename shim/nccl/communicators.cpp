@@ -41,7 +41,7 @@ wire::Communicator blank(wire::Origin origin, uint64_t identity, int device, int
           .origin = origin};
 }
 
-// Defined before the call, so that a creation that hangs still shows who came.
+// The record is written before the call, so that a creation that hangs still shows which ranks joined.
 Creation begin_creation(Call& call, wire::Communicator record, const ncclComm_t* out) {
   note_environment();
   describe_libraries();
@@ -63,7 +63,7 @@ wire::Communicator child_of(const Communicator& parent, wire::Origin origin, uin
   return record;
 }
 
-// The job may have left the frame that held the handle.
+// The handle's address may be in a stack frame that the job has left, so read it safely.
 bool collect(Communicator& communicator) {
   char bytes[sizeof(ncclComm_t)]{};
   if (read_safely(communicator.out, bytes) == 0 || output_of(bytes) == 0) return false;

@@ -8,7 +8,7 @@ namespace gputrace::shim {
 
 using wire::CommunicatorState;
 
-// Null only if memory has run out. A handle that was made unseen gets an entry of its own.
+// Null only if memory has run out. A handle whose creation the shim did not see gets a new entry.
 Communicator* find_communicator(ncclComm_t handle);
 // Null for a handle that is not known yet, or no longer.
 Communicator* known_communicator(ncclComm_t handle);

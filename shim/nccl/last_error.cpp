@@ -12,7 +12,7 @@ using ErrorText = FixedText<1024>;
 
 PER_TRACE(std::atomic<uint64_t>, harmless_text);
 
-// A copy, since NCCL's threads may be writing it. NCCL ignores the argument.
+// Returns a copy, since NCCL's threads may be writing the text. ncclGetLastError ignores its argument.
 ErrorText last_error(const Entry& entry) {
   const auto ask = reinterpret_cast<decltype(&ncclGetLastError)>(symbol_beside(entry.real, "ncclGetLastError"));
   const char* text = ask != nullptr ? ask(nullptr) : nullptr;

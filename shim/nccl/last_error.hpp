@@ -5,9 +5,9 @@
 
 namespace gputrace::shim {
 
-// Records the text, and looks at the host.
+// Records NCCL's last error, and samples the host's state.
 void note_nccl_failure(const Call& call);
-// A communicator has come up, so whatever the text says now did no harm.
+// Called when a communicator has been created successfully, which shows that the current last error was harmless.
 void disregard_last_error(const Entry& entry);
 
 }  // namespace gputrace::shim

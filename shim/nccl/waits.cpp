@@ -19,7 +19,8 @@ bool wait_is_due(const Communicator& communicator) {
   return recorded_ns == 0 || clock_ns(CLOCK_MONOTONIC_COARSE) - recorded_ns >= kPollRecordPeriodNs;
 }
 
-// Each thread that waited ends its own wait. If they have all stopped asking, whoever asks next ends it for them.
+// Each thread that polled ends its own wait. If they have all stopped polling, the next thread to poll ends it for
+// them.
 bool success_ends_wait(const Communicator& communicator) {
   return communicator.was_awaited.load(kRelaxed) &&
          (communicator.in_progress.load(kRelaxed) || open_waits.find(wait_key(communicator)) != 0);
@@ -47,7 +48,7 @@ void record_success(Call& call, Communicator& communicator) {
 
 }  // namespace
 
-// Watchdogs call this all the time; only a change is worth more than a look.
+// Watchdogs call ncclCommGetAsyncError constantly, so it is recorded only when something has changed.
 bool AsyncError::wanted(int) const {
   if (out == nullptr) return false;
   const Communicator* communicator = known_communicator(handle);
@@ -81,7 +82,7 @@ void MeetMembers::enter(Call& call) {
   call.open(Kind::kMeetMembers, wire::CommunicatorCall{communicator != nullptr ? communicator->id : 0});
 }
 
-// Refused on this rank, so the others are still waiting for it.
+// NCCL rejected the call on this rank, so the other ranks still wait for it. Do not count it.
 void MeetMembers::leave(Call& call) const {
   if (communicator != nullptr && was_refused(call)) --communicator->counts->meetings;
 }

@@ -14,12 +14,14 @@ namespace {
 using Getenv = char*(const char*);
 std::atomic<Getenv*> next_getenv;
 
-// Not on first use, as with other hooks: allocators call getenv while they start, and dlsym may allocate.
+// Unlike other hooks, this is resolved in a constructor and not on first use: allocators call getenv while they start,
+// and dlsym may allocate.
 [[gnu::constructor]] void find_next_getenv() {
   next_getenv = reinterpret_cast<Getenv*>(find_symbol(RTLD_NEXT, "getenv"));
 }
 
-// NVTX goes straight on to dlopen(value, RTLD_LAZY). A program that only wants to know of a profiler does not.
+// Whether the caller of getenv goes straight on to dlopen(value, RTLD_LAZY), as NVTX does. A program that only checks
+// for a profiler does not.
 bool opens_the_answer(const void* return_address) {
   char bytes[192];
   return arch::goes_on_to_dlopen({bytes, read_safely(return_address, bytes)});

@@ -13,7 +13,8 @@ constexpr char kNcclDomain[] = "NCCL";
 
 std::atomic<uint64_t> last_range_id;
 
-// A range never starts a trace. Inside a wrapped call it is the library's own, and that call's event may yet grow.
+// A range never starts a trace. Ranges inside a wrapped call are skipped: they are the library's own, and that call's
+// event may still grow.
 bool wanted() { return recording() && this_thread.level == Level::kJob; }
 
 wire::Id id_of(std::nullptr_t) { return 0; }
@@ -63,8 +64,8 @@ void end(uint64_t range) {
   if (range != 0 && wanted()) record(Kind::kCloseRange, range, nullptr);
 }
 
-// Domains stay null, as without a tool: XLA takes any other value for a profiler, and stops annotating for its own.
-// Only an NCCL that was linked into another library gets a handle, by which its ranges are turned away.
+// Domains stay null, as without a tool: XLA takes any other value to mean an external profiler, and stops annotating
+// for its own. Only an NCCL that was linked into another library gets a handle, so that its ranges can be ignored.
 const void* create_domain(const char* name) { return name_from(name) == kNcclDomain ? kNcclDomain : nullptr; }
 
 int domain_push(const void* domain, const Attributes* attributes) {

@@ -66,7 +66,7 @@ int16_t device_of_context(Word context) { return static_cast<int16_t>(context_de
 
 int16_t learn_current_context(CUcontext context) {
   const uint32_t epoch = context_epoch;
-  // After a fault the driver may refuse to answer; then what it said before still holds.
+  // After a fault the driver may refuse to answer. The context's device from before is then still valid.
   if (CUdevice device = 0; driver.context_device != nullptr && driver.context_device(&device) == CUDA_SUCCESS) {
     note_context(context, device);
   }

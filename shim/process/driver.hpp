@@ -37,7 +37,7 @@ extern std::atomic<uint32_t> context_epoch;
 
 // Fills `driver` if the job has loaded libcuda.
 bool find_driver();
-// Once CUDA has started. Before that, asking for the current context is an error.
+// Call this once CUDA has started. Before that, asking for the current context is an error.
 void start_following_contexts();
 
 void note_context(Word context, int device);

@@ -17,7 +17,7 @@ bool is_nvidias(std::string_view name) {
   return name.starts_with("libcu") || name.starts_with("libnccl") || name.starts_with("libnvJitLink");
 }
 
-// Whether one of the list's entries, without a slash at its end, is this.
+// Whether `wanted` is an entry of the list, ignoring a slash at the end of an entry.
 bool lists(std::string_view list, std::string_view wanted) {
   while (!list.empty()) {
     std::string_view entry = slice(list, 0, list.find_first_of(": "));

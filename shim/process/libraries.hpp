@@ -5,7 +5,7 @@
 
 namespace gputrace::shim {
 
-// These use the dynamic loader, so call them outside any Note. The version is zero but for a runtime or NCCL.
+// These use the dynamic loader, so call them outside any Note. The version is zero except for a CUDA runtime or NCCL.
 uint32_t library_version(const LoadedObject& object);
 void describe_libraries();
 

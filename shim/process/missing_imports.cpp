@@ -31,7 +31,8 @@ bool is_gpu_call(std::string_view name) {
   return name.starts_with("cu") || name.starts_with("nccl") || name.starts_with("__cuda");
 }
 
-// Generous: a library that came with the new ones, or that any library was linked against, may have been in scope.
+// Errs towards yes: the symbol counts if it is defined by a newly loaded library, or by one that any library links
+// against.
 bool may_be_in_scope(std::string_view symbol, size_t first_new) {
   bool found = false;
   size_t index = 0;

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kPatienceNs = 1'000'000'000;
 
-// A thread that is late still writes here, so none of it is on the caller's stack.
+// The NVML thread may still write here after its caller has timed out, so none of this is on the caller's stack.
 struct Questioning {
   Lock lock;
   NvmlLibrary library;
@@ -34,7 +34,7 @@ void* answer(void*) {
   return nullptr;
 }
 
-// On the job's thread, which may be holding the loader's lock.
+// Runs on the job's thread, because that thread may hold the loader's lock, which would block ours.
 NvmlLibrary load_nvml() {
   if (read_settings().uses_nvml) return NvmlLibrary(find_symbol);
   session.writer.set_flag(wire::kNvmlSwitchedOff);

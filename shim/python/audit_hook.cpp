@@ -20,12 +20,12 @@ using wire::FailureKind;
 std::atomic<bool> watching;
 std::atomic<bool> inspection_pending;
 
-// An exception in a process that has nothing to do with GPUs is none of our business.
+// Exceptions are not recorded in a process that has nothing to do with GPUs.
 bool failures_matter() {
   return !this_thread.in_note && (has_called_cuda() || was_forked_after_init() || has_rank_variable());
 }
 
-// Clashing libraries stop a framework at its import, before any call.
+// Conflicting libraries make a framework fail at its import, before any CUDA call.
 bool is_failed_gpu_import(const PyObject* exception) {
   if (this_thread.in_note || (type_name(exception) != "ImportError" && type_name(exception) != "OSError")) return false;
   const auto message = exception_message(exception);
@@ -34,7 +34,8 @@ bool is_failed_gpu_import(const PyObject* exception) {
          (contains(message.view(), "not defined in file libcu") && contains(message.view(), "link time reference"));
 }
 
-// So does a framework that was built without CUDA. A worker's failure to start it may end a process that never tried.
+// A framework built without CUDA also fails before any call. So may a process that only re-raises a worker's failure to
+// start CUDA.
 bool is_refused_cuda(const PyObject* exception) {
   if (this_thread.in_note) return false;
   const auto message = exception_message(exception);
@@ -47,7 +48,8 @@ bool is_named(PyObject* code, std::string_view name) {
 
 bool reports_thread_failure(PyObject* code) { return is_named(code, "invoke_excepthook"); }
 
-// Addresses alone will not do: the next exception, in any thread, usually gets those of the one just freed.
+// Addresses alone do not identify an exception: the next one, in any thread, usually reuses those of the one just
+// freed.
 uint64_t identity_of(const PyObject* exception, const PyObject* traceback, FailureKind kind) {
   const auto instruction = member<uint32_t>(last_traceback_entry(traceback), python_offset::kTracebackInstruction);
   uint64_t identity = hash_text(exception_message(exception).view(), instruction);
@@ -92,7 +94,7 @@ void note_handled_exception(const PyObject* last_entry) {
   record_exception(kind, value, traceback);
 }
 
-// Code is made rarely, and always after one of these.
+// New code objects are rare, and always follow an audit event such as "compile", so cached ones are forgotten then.
 void on_compile(PyObject* arguments) {
   forget_python_code();
   const PyObject* source = item_of(arguments, 0);
@@ -113,7 +115,7 @@ int on_audit_event(const char* name, PyObject* arguments, void*) {
       note_handled_exception(object);
     }
   } else if (event == "open") {
-    // Before 3.13, C code prints a thread's traceback, and shows itself only by opening the sources.
+    // Before 3.13, C code prints a thread's traceback, and its only audit event is the opening of the source files.
     if (python.layout->minor < 13 && has_called_cuda() && !this_thread.in_note &&
         any_python_frame(reports_thread_failure)) {
       note_handled_exception(nullptr);
@@ -140,7 +142,8 @@ void watch() {
   on_new_python_stack = request_survey;
 }
 
-// The hook's memory comes from the allocator of the moment, and the debugging allocators refuse to free another's.
+// An audit hook is allocated with the current allocator. If Python then switches to a debugging allocator, that one
+// refuses to free it.
 bool allocator_may_change() {
   char buffer[4096];
   const std::string_view arguments = read_small_file("/proc/self/cmdline", buffer);

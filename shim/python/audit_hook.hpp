@@ -3,12 +3,12 @@
 
 namespace gputrace::shim {
 
-// Before the interpreter has started.
+// Call this before the interpreter has started.
 void watch_starting_python();
 // With the GIL held, for an interpreter that could not be watched from its start.
 void watch_running_python();
 
-// A C++ exception is on its way into Python, where it may be caught and never formatted.
+// Call this when a C++ exception is on its way into Python, where it may be caught and never formatted.
 void inspect_when_python_catches();
 
 }  // namespace gputrace::shim

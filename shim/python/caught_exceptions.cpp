@@ -12,12 +12,12 @@ namespace {
 
 constexpr uint32_t kIgnored = UINT32_MAX;
 constexpr uint32_t kMostKinds = 512;
-// Packages may not use up the room that the user's own handlers need.
+// Exceptions caught in installed packages get a lower limit, which leaves room for the user's own handlers.
 constexpr uint32_t kMostKindsOfPackages = 256;
 
 struct Caught {
   Cache<1 << 12> handlers;  // By code: its Author plus one.
-  Cache<1 << 12> by_way;    // The id of the total, or kIgnored.
+  Cache<1 << 12> by_way;    // By the hash of a traceback: the id of its total, or kIgnored.
   WordMap<wire::Id, size_t{2} * kMostKinds> by_content;
   uint32_t count;
 };
@@ -31,7 +31,7 @@ Author author_of_handler(const PyObject* code) {
   return author;
 }
 
-// These are how imports are tried and generators closed.
+// These exceptions are routine: they come from optional imports and from closing generators.
 bool is_routine(std::string_view type) {
   return type == "GeneratorExit" || type == "ImportError" || type == "ModuleNotFoundError";
 }

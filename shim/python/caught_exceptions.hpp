@@ -5,7 +5,7 @@
 
 namespace gputrace::shim {
 
-// Needs the GIL. `code` has the handler.
+// Needs the GIL. `code` is the code object that contains the handler.
 void count_caught_exception(const PyObject* code, const PyObject* exception);
 
 }  // namespace gputrace::shim

@@ -7,10 +7,10 @@
 namespace gputrace::shim {
 namespace {
 
-// A forked child keeps the callback, and so keeps this.
+// A forked child inherits the callback, so this flag is not reset after a fork.
 bool is_watching;
 
-// It gets the phase, and a dictionary of counts.
+// gc.callbacks passes the phase, and a dictionary of counts.
 PyObject* on_collection(PyObject*, PyObject* arguments) {
   if (recording() && !this_thread.in_note && size_of(arguments) == 2 && is_a(item_of(arguments, 0), Family::kString)) {
     const Restore keep_errno(errno);

@@ -18,7 +18,7 @@ constexpr size_t kDeepest = 128;
 constexpr size_t kLongestChain = 100'000;
 constexpr int kMostCauses = 2;
 
-// Too large for a small thread stack. A note makes its thread the only user.
+// These are too large for a small thread stack. Only the thread that holds the Note uses them.
 TracebackFrame frame_storage[kDeepest];
 wire::Value value_storage[wire::kMaxValues];
 
@@ -52,12 +52,14 @@ std::span<TracebackFrame> read_frames(const PyObject* traceback) {
   return {frames, count};
 }
 
-// Pools and schedulers catch a task's exception and pass it on, so the worker that has the evidence ends well.
+// Pools and schedulers catch a task's exception and pass it on, so a worker that could not start CUDA may exit
+// normally. Its trace must be saved all the same.
 bool tells_of_failed_start(std::string_view message) {
   return has_called_cuda() && !session.cuda_ready && (contains(message, "CUDA") || contains(message, "GPU"));
 }
 
-// What was used up may be free again by the time that the process ends.
+// The exhausted resource may be free again when the process ends, so these errors make the shim sample the host at
+// once.
 bool tells_of_shortage(std::string_view message) {
   return contains(message, "No space left") || contains(message, "Too many open files") ||
          contains(message, "shared memory") || contains(message, "failed writing");
@@ -89,7 +91,8 @@ void record(const Note& note, wire::FailureKind kind, PyObject* exception, PyObj
 
 }  // namespace
 
-// From the arguments, because str() could run the user's code. Wrappers put the real error last, so keep both ends.
+// Builds the message from the exception's arguments, because str() could run the user's code. A long message keeps both
+// ends, since wrappers put the real error last.
 FixedText<wire::kMaxMessage> exception_message(const PyObject* exception) {
   constexpr size_t kHalf = wire::kMaxMessage / 2 - 8;
   FixedText<wire::kMaxMessage> message;
@@ -113,7 +116,7 @@ FixedText<wire::kMaxMessage> exception_message(const PyObject* exception) {
               << python_text<kHalf + 1>(argument, size_of(argument) - kHalf).view();
     }
   }
-  // An OSError keeps its file out of its arguments: after the traceback come five other fields, and then that.
+  // An OSError's file name is not among its arguments. It is the sixth field after the traceback.
   const PyObject* file =
       has_errno ? field<PyObject*>(exception, python.layout->exception_traceback + 6 * sizeof(void*)) : nullptr;
   if (is_a(file, Family::kString)) message << ": '" << python_text<400>(file).view() << '\'';

@@ -14,7 +14,7 @@ void record_exception(wire::FailureKind kind, PyObject* exception, PyObject* tra
 bool note_exception_in_flight();
 
 wire::Id traceback_id(const Note& note, const PyObject* exception);
-// Equal for exceptions of one type that have come the same way.
+// Equal for exceptions with the same type and the same traceback.
 uint64_t hash_of_traceback(const PyObject* exception);
 FixedText<wire::kMaxMessage> exception_message(const PyObject* exception);
 const PyObject* last_traceback_entry(const PyObject* traceback);

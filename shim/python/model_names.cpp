@@ -36,7 +36,7 @@ struct Position {
 };
 
 constexpr size_t kMostModules = 8192;
-constexpr uint8_t kMostSurveys = 3;  // For one module. One that only other threads run is never found.
+constexpr uint8_t kMostSurveys = 3;  // For each module. A module that only other threads run is never found.
 
 struct Modules {
   WordMap<uint32_t, 1 << 13> positions;  // By stack.
@@ -79,7 +79,7 @@ Path path_to_child(Path path, const PyObject* name) {
   return path;
 }
 
-// Calls visit(module, path) in the order of named_modules(), until it returns false. Returns whether it never did.
+// Calls visit(module, path) in the order of named_modules(), until it returns false. Returns whether it visited all.
 template <class Visit>
 bool for_all_modules(PyObject* module, const Path& path, int& budget, Visit& visit, int depth = 0) {
   constexpr int kDeepest = 16;
@@ -95,7 +95,7 @@ void for_all_modules(PyObject* root, Visit visit) {
   for_all_modules(root, {}, budget, visit);
 }
 
-// From the outermost module that the thread is in.
+// The module's path, starting at the outermost module that the thread is running.
 std::optional<Path> path_of(const PyObject* wanted) {
   PyObject* root = nullptr;
   own_frames().walk(innermost_frame(), [&](uint64_t frame) {
@@ -125,7 +125,7 @@ bool lists_index(std::string_view list, uint32_t index) {
   return false;
 }
 
-// DistributedDataParallel counts those that need a gradient, each once, in the order of named_parameters().
+// DistributedDataParallel numbers the parameters that need a gradient, each once, in the order of named_parameters().
 void name_parameters(PyObject* model, std::string_view indices) {
   constexpr int kMostNamed = 32;
   static WordMap<uint8_t, 1 << 15> seen;
@@ -185,7 +185,7 @@ void name_unreduced_parameters(std::span<const TracebackFrame> traceback, const 
   std::string_view indices = slice(message.view(), message.view().find("indices which did not receive grad"));
   take_until(indices, ':');
   PyObject* wrapper = argument_of(word(traceback.back().data), 0);
-  // Parameters that it was told to ignore would shift the indices.
+  // Parameters that DDP was told to ignore would shift the indices.
   const Reference ignored(stored_attribute(wrapper, "parameters_to_ignore"));
   if (indices.empty() || !is_built_in(ignored, "set") || member<ssize_t>(ignored, python_offset::kSetSize) != 0) return;
   const Reference children(stored_attribute(wrapper, "_modules"));

@@ -9,10 +9,10 @@
 namespace gputrace::shim {
 namespace {
 
-// Python reserves the others for debuggers, coverage, profilers and optimisers.
+// Python reserves the other sys.monitoring tool ids for debuggers, coverage, profilers and optimisers.
 constexpr int kFreeIds[] = {4, 3};
 
-// A forked child keeps the interpreter's callbacks, and so keeps these.
+// A forked child inherits the interpreter's callbacks, so these are not reset after a fork.
 int tool_id;
 bool has_tried, has_tried_groups;
 
@@ -21,7 +21,7 @@ PyObject* nothing() {
   return python.none;
 }
 
-// Both get the code, an offset in it, and the exception or the result.
+// Both callbacks get the code object, an offset in it, and the exception or the return value.
 PyObject* on_exception_handled(PyObject*, PyObject* arguments) {
   if (size_of(arguments) == 3) count_caught_exception(item_of(arguments, 0), item_of(arguments, 2));
   return nothing();
@@ -48,8 +48,8 @@ PyObject* give_way_and_use_id(PyObject* use_tool_id, PyObject* arguments) {
   return python.call(use_tool_id, arguments);
 }
 
-// The job must still get any id that it asks for. Up to 3.13 a freed id keeps its callbacks until then. Later it does
-// not, so there the id is freed only when it is wanted.
+// The job must still get any tool id that it asks for. Up to 3.13, a freed id keeps its callbacks, so ours is freed at
+// once. Later versions clear them, so there ours is freed only when the job asks for it.
 void leave_id_to_job() {
   static constexpr PythonFunction kUseToolId{"use_tool_id", give_way_and_use_id};
   if (python.layout->minor <= 13) {

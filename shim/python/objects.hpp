@@ -21,7 +21,7 @@ Reference module_variable(const char* module, const char* name);
 Reference item_named(PyObject* dict, const char* key);
 // Like PyDict_Next, but gives new references, since another thread may remove the item at any time.
 bool next_item(PyObject* dict, ssize_t& position, PyObject*& key, PyObject*& value);
-// -1 for anything else.
+// -1 if the object is not an integer.
 int64_t integer_of(PyObject* object);
 
 // Calls visit(key, value), which returns whether to go on. Returns whether it came to the end.
@@ -34,7 +34,7 @@ bool for_all_items(PyObject* dict, Visit visit) {
   return true;
 }
 
-// A collection while the shim reads would run finalisers sooner than the job would have.
+// Disables the garbage collector, since a collection while the shim reads would run the job's finalisers early.
 class NoCollection {
  public:
   NoCollection() : was_collecting_(python.disable_gc != nullptr && python.disable_gc() != 0) {}

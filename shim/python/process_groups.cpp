@@ -16,7 +16,7 @@ struct Groups {
 };
 PER_TRACE(Groups, groups);
 
-// A subclass could compute it in Python.
+// Only for the exact native type, since a subclass could compute group_desc in Python.
 wire::Id description_of(PyObject* group) {
   if (type_name(group) != "torch._C._distributed_c10d.ProcessGroup") return 0;
   const Reference description(python.plain_attribute(group, Reference(python.make_string("group_desc"))));

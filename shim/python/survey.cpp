@@ -22,7 +22,7 @@ int survey(void*) {
   name_running_module();
   watch_collections();
   const wire::Identity& identity = session.writer.header().identity;
-  // A job of one process has no ranks that could part, and need not pay for each exception that it catches.
+  // A job of one process has no ranks that could diverge, so it need not pay for a callback on each caught exception.
   if (identity.world_size > 1 || identity.first_communicator != 0) {
     note_process_groups();
     start_monitoring();

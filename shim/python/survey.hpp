@@ -1,4 +1,5 @@
-// Reads what needs the GIL. A CUDA call seldom has it, so this waits until the main thread is back in Python.
+// Schedules the reading of whatever needs the GIL. A CUDA call seldom holds it, so this is a pending call, which runs
+// when the main thread is back in Python.
 #pragma once
 
 namespace gputrace::shim {

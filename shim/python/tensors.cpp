@@ -59,7 +59,7 @@ void set_device(wire::Value& value, std::string_view platform, PyObject* device)
 }
 
 bool describe_torch(PyObject* tensor, PyObject* base, wire::Value& value) {
-  // A subclass with its own dispatch can answer even these questions in Python.
+  // A subclass with its own __torch_dispatch__ can run Python code even for dtype and device.
   PyObject* dispatch = look_up(type_of(tensor), "__torch_dispatch__");
   if (dispatch != nullptr && type_name(dispatch) != "builtin_function_or_method") return false;
   const Reference dtype(native_attribute(tensor, "dtype", base));

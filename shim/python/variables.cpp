@@ -19,7 +19,8 @@ std::optional<int64_t> small_integer(PyObject* object) {
   return overflow == 0 && value >= -kLargestInteger && value <= kLargestInteger ? std::optional(value) : std::nullopt;
 }
 
-// Another thread may change a list meanwhile, so its start is read from a copy. Anything else stands for itself.
+// Another thread may change a list while it is read, so this copies its first items. Other objects are returned as they
+// are.
 Reference steady(PyObject* object) {
   return is_a(object, Family::kList) ? Reference(python.list_slice(object, 0, kMostVisited + 1)) : retained(object);
 }
@@ -83,7 +84,7 @@ class Collector {
   std::span<const wire::Value> values() const { return storage_.first(count_); }
 
  private:
-  // The few of a container's tensors that are worth room: the first ones, and any on a further device.
+  // Chooses which of a container's tensors to record: the first few, and any on another device.
   class Sample {
    public:
     explicit Sample(size_t size) : left_(size) {}

@@ -39,7 +39,7 @@ class Additions {
   std::map<std::string, wire::Id> ids_;
 };
 
-// The main thread was seen to handle the exception at that time.
+// Records that the main thread was handling the exception at `seen_ns`.
 inline void add_exception_in_flight(Trace& trace, Additions& additions, const SightedException& exception,
                                     int64_t seen_ns) {
   const wire::Clock& clock = trace.header.clock;

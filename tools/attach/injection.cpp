@@ -31,12 +31,13 @@ uint64_t symbol_in(const Target& target, std::initializer_list<std::string_view>
   return 0;
 }
 
-// The shim in one process. It records for as long as this lives.
+// The shim in one process, which records for as long as this object lives.
 class InjectedShim {
  public:
   explicit InjectedShim(Target target)
       : target_(std::move(target)), memory_(open(proc_path(target_.pid, "mem").c_str(), O_RDWR | O_CLOEXEC)) {
-    // The descriptor stays with the process that had the pid when it was opened.
+    // The descriptor refers to whichever process had the pid when it was opened, so check that this is still the
+    // target.
     if (!is_alive()) fail("it has exited");
     if (!memory_) throw InputError(explain_refusal(target_.pid));
   }
@@ -116,7 +117,7 @@ class InjectedShim {
     return pread(memory_.get(), &value, sizeof value, static_cast<off_t>(shared_)) > 0 ? value : Injection::kLoading;
   }
 
-  // It fails only if the process is gone, which the waits notice.
+  // The write fails only if the process is gone, which await() notices.
   template <class T>
   bool write(size_t offset, const T& value) const {
     return pwrite(memory_.get(), &value, sizeof value, static_cast<off_t>(shared_ + offset)) > 0;

@@ -26,8 +26,8 @@ uint64_t find_sigreturn(const Target& target, const RemoteMemory& memory) {
   return 0;
 }
 
-// The loader and the allocator must not be in use further up: so libc may only have started the thread and put it to
-// sleep. That also rules out signal handlers and libc's callbacks.
+// The thread must not be inside the loader or malloc. So libc may appear in its stack only at the thread's start and in
+// the sleep itself, which also rules out signal handlers and libc's callbacks.
 bool holds_no_libc_lock(const AddressSpace& space, const std::vector<uint64_t>& stack) {
   constexpr ptrdiff_t kStartFrames = 3;
   const auto in_libc = [&](uint64_t address) { return is_libc(space.file_at(address - 1)); };
@@ -40,7 +40,7 @@ bool holds_no_libc_lock(const AddressSpace& space, const std::vector<uint64_t>& 
   });
 }
 
-// Unlike /proc's memory file, this honours guard pages. The main thread's stack grows by itself.
+// Unlike /proc/PID/mem, process_vm_readv fails on guard pages. The main thread's stack grows by itself.
 bool has_stack_room(int pid, int thread, uint64_t stack_pointer) {
   std::vector<char> room(128 << 10);
   const iovec local{room.data(), room.size()},

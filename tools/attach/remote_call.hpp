@@ -5,8 +5,8 @@
 
 namespace gputrace {
 
-// Starts function(text, number), and returns at once: the thread needs no tracer to find its way back. False, with
-// nothing changed, if no thread is at a safe point.
+// Starts function(text, number), and returns at once: the thread resumes its sleep without a tracer's help. Returns
+// false, with nothing changed, if no thread is at a safe point.
 bool start_remote_call(const Target& target, uint64_t function, std::string_view text = {}, uint64_t number = 0);
 
 }  // namespace gputrace

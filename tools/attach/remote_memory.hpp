@@ -14,8 +14,8 @@ class RemoteMemory {
 
   bool is_readable() const { return static_cast<bool>(file_); }
 
-  // False once the process has ended or replaced its program, whoever has its pid by then. Until that, reading an
-  // address that is not mapped is an error; afterwards it is the end of the file.
+  // False once the process has ended or called exec, even if its pid has been reused. Until then, reading an unmapped
+  // address is an error; afterwards it gives end of file.
   bool is_in_use() const {
     char byte = 0;
     return is_readable() && pread(file_.get(), &byte, 1, 0) != 0;

@@ -65,7 +65,8 @@ std::map<int, uint64_t> RemotePython::thread_states() const {
   std::map<int, uint64_t> states;
   if (!layout_) return states;
   uint64_t state = memory_.value(memory_.value(runtime_ + layout_->runtime_interpreter) + layout_->interpreter_threads);
-  // Newest first, and a thread that is being started briefly carries its creator's handle: so the last one wins.
+  // The list is newest first, and a thread that is being started briefly carries its creator's handle, so the last
+  // entry for an id wins.
   for (size_t count = 0; state != 0 && count < kMostThreads;
        ++count, state = memory_.value(state + layout_->thread_next))
     states[memory_.value<int>(memory_.value(state + layout_->thread_handle) + arch::kThreadIdInHandle)] = state;

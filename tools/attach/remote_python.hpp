@@ -22,7 +22,7 @@ class RemotePython {
     int offset;
   };
 
-  // Only the memory must outlive it.
+  // Of the arguments, only `memory` must outlive this object.
   RemotePython(const std::vector<MappedFile>& files, const AddressSpace& space, const RemoteMemory& memory);
   RemotePython(const Target& target, const AddressSpace& space, const RemoteMemory& memory)
       : RemotePython(target.files, space, memory) {}
@@ -30,13 +30,13 @@ class RemotePython {
   bool is_unsupported() const { return runtime_ != 0 && !layout_; }
   // By thread id, as the process itself numbers its threads.
   std::map<int, uint64_t> thread_states() const;
-  // Innermost first. Quick enough for a pause; names and lines can wait until after it.
+  // Innermost first. Quick enough to call while the thread is stopped; names and lines are resolved afterwards.
   std::vector<Position> positions(uint64_t thread_state) const;
   // Empty for the interpreter's own entry frames.
   std::optional<Frame> resolve(const Position& position) const;
-  // The one whose handler, `finally` or `__exit__` the thread is in.
+  // The exception whose handler, `finally` or `__exit__` the thread is in.
   std::optional<SightedException> exception_in_flight(uint64_t thread_state) const;
-  // Covers variables as well as positions, so a loop that is always caught on the same line still changes it.
+  // Covers variables as well as positions, so it changes even for a loop that is always sampled on the same line.
   uint64_t progress_fingerprint(uint64_t thread_state) const;
 
  private:

@@ -29,7 +29,7 @@ Snapshot::Snapshot(Target target, const Nvml& nvml)
       python_(target_, space_, memory_),
       executable_(link_target(target_.pid, "exe")),
       directory_(link_target(target_.pid, "cwd")) {
-  // If the process is still there, it is its memory that was opened, and not a later one's with the same pid.
+  // If the target is still alive, the memory that was opened is its own, and not that of a later process with its pid.
   if (memory_.is_readable() && target_.is_alive())
     capture_threads();
   else
@@ -55,7 +55,7 @@ void Snapshot::capture_threads() {
     const ThreadCapture capture = capture_thread(pid, id, memory_, [&](const ThreadCapture&) {
       if (thread.python_state != 0) positions = python_.positions(thread.python_state);
     });
-    // A thread that is just ending is refused too.
+    // ptrace also refuses a thread that is just exiting, so only the main thread's refusal is reported.
     if (capture.refused && id == pid) problem_ = "native stacks are incomplete: " + explain_refusal(pid);
     longest_pause_ns_ = std::max(longest_pause_ns_, capture.paused_ns);
     for (const RemotePython::Position& position : positions) {

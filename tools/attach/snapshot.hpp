@@ -53,7 +53,7 @@ class Snapshot {
   std::string directory_;
   std::vector<Thread> threads_;
   std::vector<Gpu> gpus_;
-  std::optional<SightedException> exception_;  // That the main thread was handling.
+  std::optional<SightedException> exception_;  // The exception that the main thread was handling.
   int64_t longest_pause_ns_ = 0;
   std::string problem_;
 };

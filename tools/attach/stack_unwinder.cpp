@@ -49,8 +49,8 @@ std::optional<GElf_Phdr> find_segment(const Library& library, Predicate is_wante
   return std::nullopt;
 }
 
-// The file from the place that is mapped at this address on. Reading the process instead would make it fault the
-// tables in, and hold up its other threads while a slow file system answers.
+// The library file's bytes from the offset that is mapped at this address. Reading the process instead would make it
+// fault the tables in, and hold up its other threads while a slow file system answers.
 std::string_view bytes_at(const Library& library, uint64_t address) {
   const uint64_t place = address - library.base;
   const auto segment = find_segment(
@@ -133,7 +133,7 @@ std::vector<uint64_t> StackUnwinder::unwind(const ThreadCapture& capture) const 
   Walk walk{capture, library_at_};
   unw_cursor_t cursor;
   if (capture.program_counter == 0 || unw_init_remote(&cursor, space_, &walk) != 0) return {};
-  // Readers step back from a return address into its call, so an address that is exact is stored one too high.
+  // Readers subtract one from a return address to find its call, so an exact address is stored one too high.
   std::vector<uint64_t> addresses{capture.program_counter + 1};
   while (addresses.size() < kDeepest && unw_step(&cursor) > 0) {
     unw_word_t address = 0;

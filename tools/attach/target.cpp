@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Reads only the first definitions, where the mark is.
+// Whether the trace was started by an injection. Reads only the first definitions, where the LateStart record is.
 bool is_late_trace(const std::string& path) {
   constexpr uint64_t kFirstBytes = 64 << 10;
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
@@ -51,19 +51,20 @@ Children all_children() {
   return children;
 }
 
-// Importing a framework loads CUDA's libraries, but the driver's comes only with the first call.
+// Importing a framework loads CUDA's libraries, but libcuda.so is loaded only at the first CUDA call.
 bool has_driver(const Target& target) {
   return std::ranges::any_of(target.files,
                              [](const MappedFile& file) { return base_name(file.path).starts_with("libcuda.so"); });
 }
 
-// Under srun, torchrun has the rank of its node, which may also be that of its only worker.
+// Whether the worker got a rank of its own. Under srun, torchrun has its node's rank, which may equal that of its only
+// worker.
 bool was_given_rank(const Target& worker, const Target& root) {
   const bool has_own_launcher = worker.variable("TORCHELASTIC_RUN_ID") != root.variable("TORCHELASTIC_RUN_ID");
   return worker.identity.rank >= 0 && (worker.identity.rank != root.identity.rank || has_own_launcher);
 }
 
-// These inherit their parent's rank, as mp.spawn's workers do, but do not start CUDA themselves.
+// DataLoader workers inherit their parent's rank, as mp.spawn's workers do, but do not start CUDA themselves.
 bool is_loader_worker(const Target& child, const Target& parent) {
   if (!child.trace_path.empty()) return false;
   const bool is_fork = child.arguments == parent.arguments;
@@ -71,7 +72,7 @@ bool is_loader_worker(const Target& child, const Target& parent) {
   return parent.identity.rank >= 0 && !has_driver(child);
 }
 
-// Workers that number themselves are not all the rank that they inherited.
+// Workers that choose their own ranks, as under mp.spawn, all inherit the root's rank variables, so ignore those.
 void forget_rank(std::vector<Target>& workers, const Target& root) {
   for (Target& worker : workers) {
     if (root.identity.rank < 0 || worker.identity.rank != root.identity.rank) continue;

@@ -12,7 +12,7 @@ struct MappedFile {
   std::string path;  // As the process sees it.
   uint64_t start;
   uint64_t end;
-  std::string readable_path;  // Leads to the same file from here, also into another mount namespace.
+  std::string readable_path;  // A path to the same file that works from here, even across mount namespaces.
   bool has_code;
   bool is_shared;
 };
@@ -36,10 +36,10 @@ struct Target {
   std::vector<std::string> environment;  // As it was at the start.
   std::vector<MappedFile> files;
   std::string trace_path;        // Empty if it is not writing a trace.
-  bool has_whole_trace = false;  // One that began with the process, and not with an injection.
+  bool has_whole_trace = false;  // The trace began with the process, and not with an injection.
 };
 
-// The processes that do the work of these, which may be launchers or wrappers. Throws InputError.
+// The worker processes at or under these pids, which may be launchers or wrappers. Throws InputError.
 std::vector<Target> find_workers(const std::vector<int>& pids);
 // Throws InputError unless the workers can be of one job. It may have several worlds, each with its own rank 0.
 void refuse_several_jobs(const std::vector<Target>& workers);

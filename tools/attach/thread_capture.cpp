@@ -66,7 +66,8 @@ std::optional<int> await_stop(int thread) {
   return std::nullopt;
 }
 
-// A tracer that died between the first step and the last would leave the job with an EINTR.
+// Runs under OutlivesGputrace, because a tracer that died between the interrupt and repeat_broken_call would leave the
+// job with an EINTR.
 std::optional<int> stop_unnoticed(int thread) {
   const OutlivesGputrace outlives;
   ptrace(PTRACE_INTERRUPT, thread, 0, 0);
@@ -76,7 +77,7 @@ std::optional<int> stop_unnoticed(int thread) {
   return stop;
 }
 
-// In this order: if the memory is still in use, the pid was still its process's when the thread was found under it.
+// The order matters: if the memory is still in use afterwards, the pid had not been reused when the thread was found.
 bool is_thread_of(int pid, int thread, const RemoteMemory& memory) {
   return access(proc_path(pid, fmt::format("task/{}", thread)).c_str(), F_OK) == 0 &&
          (!memory.is_readable() || memory.is_in_use());
@@ -90,7 +91,8 @@ bool copy_during_pause(int pid, int thread, const RemoteMemory& memory, ThreadCa
     capture.refused = errno == EPERM;
     return false;
   }
-  // The id may have passed to a stranger just before. It cannot while we hold it, and the stranger has noticed nothing.
+  // The thread id may have been reused by another process just before PTRACE_SEIZE, so check again. It cannot be reused
+  // while seized, and seizing alone does not disturb a thread.
   if (!memory.is_in_use() || !is_thread_of(pid, thread, memory)) return false;
   const auto start = Clock::now();
   const std::optional<int> stop = stop_unnoticed(thread);
@@ -104,7 +106,7 @@ bool copy_during_pause(int pid, int thread, const RemoteMemory& memory, ThreadCa
   return true;
 }
 
-// The tracer is never the calling thread, because only its end releases a tracee that never stopped.
+// The tracer is never the calling thread, because a tracee that never stopped is released only when its tracer exits.
 void run_in_tracer_thread(const std::function<void()>& work) {
   // Ctrl-Z must not suspend gputrace while it holds a thread.
   sigset_t suspensions, before;
@@ -129,7 +131,8 @@ ThreadCapture capture_thread(int pid, int thread, const RemoteMemory& memory,
     capture.refused = false;
     is_copied = read_blocked_position(pid, thread, capture) && copy_during_pause(pid, thread, memory, capture, copy);
   };
-  // Yama lets a process trace its descendants, which are none of a tracer process's.
+  // Yama lets gputrace trace its own descendants, but they are not descendants of the tracer process, so fall back to a
+  // thread.
   if (!run_in_tracer_process(pause_and_copy) || capture.refused) run_in_tracer_thread(pause_and_copy);
   if (!is_copied) copy();
   return capture;

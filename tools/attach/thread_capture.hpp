@@ -18,8 +18,8 @@ struct ThreadCapture {
   bool refused = false;      // The kernel did not allow ptrace.
 };
 
-// Calls `while_still` once, during the pause if there is one. Only a thread of the process whose memory that is gets
-// stopped, so the caller must have checked, after opening the memory, that the pid was still its target's.
+// Calls `while_still` once, during the pause if there is one. Only a thread of the process that `memory` belongs to is
+// stopped, so the caller must have checked, after opening `memory`, that the pid was still its target's.
 ThreadCapture capture_thread(int pid, int thread, const RemoteMemory& memory,
                              const std::function<void(const ThreadCapture&)>& while_still);
 

@@ -54,12 +54,12 @@ bool run_in_tracer_process(const std::function<void()>& work) {
   const int child =
       clone(perform_task, static_cast<char*>(stack) + kStackBytes, CLONE_VM | CLONE_VFORK | CLONE_FILES, nullptr);
   running_task = nullptr;
-  // Its tracees are free only once it has wholly ended.
+  // The child's tracees are released only once it has fully exited.
   int status = 0;
   if (child > 0) waitpid(child, &status, __WCLONE);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   munmap(stack, kStackBytes);
-  // It may have left our memory in any state.
+  // The child shares our memory, and if it was killed it may have left that in any state.
   if (WIFSIGNALED(status)) std::abort();
   if (task.failure) std::rethrow_exception(task.failure);
   return child > 0;

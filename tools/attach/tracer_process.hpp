@@ -10,8 +10,8 @@ namespace gputrace {
 // The process takes no signals, and dies with gputrace except inside an OutlivesGputrace.
 bool run_in_tracer_process(const std::function<void()>& work);
 
-// Code under it must take no lock, and so must not allocate: the thread that holds the lock may have been killed.
-// It does nothing outside a tracer process.
+// While one exists, the tracer process survives gputrace's death. Code in its scope must take no lock, and so must not
+// allocate: the thread that holds the lock may have been killed. It does nothing outside a tracer process.
 class OutlivesGputrace {
  public:
   OutlivesGputrace();

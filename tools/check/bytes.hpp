@@ -15,10 +15,10 @@ class Bytes {
   virtual ~Bytes() = default;
 
   virtual uint64_t size() const = 0;
-  // Shorter than asked at the end. Valid until the next call.
+  // The result is shorter than `length` at the end of the file, and is valid until the next call.
   virtual std::string_view view(uint64_t offset, uint64_t length) = 0;
 
-  // Zero if it lies outside.
+  // Zero if the value lies outside the file.
   template <class T>
   T read(uint64_t offset) {
     T value{};

@@ -30,7 +30,7 @@ std::string heading(const CheckReport& report) {
                                report.targets.driver ? ", with " + driver_label(*report.targets.driver) : ""));
 }
 
-// "none" would send the user looking for another build of a package that has the code.
+// If only the driver is too old, say so: "none" would send the user looking for another build of the package.
 const char* cell_of(const Fit& fit) {
   const bool lacks_only_driver = fit.support == Support::kNone && fit.obstacle != Obstacle::kNoCode;
   return lacks_only_driver ? "driver too old" : kSupportWords[static_cast<size_t>(fit.support)];

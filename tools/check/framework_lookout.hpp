@@ -16,7 +16,7 @@ class FrameworkLookout {
   std::optional<CpuOnlyBuild> finish();
 
  private:
-  // False once more looks cannot change the answer.
+  // Returns false once looking again cannot change the answer.
   bool look_at(int pid, int depth);
 
   std::optional<CpuOnlyBuild> found_;

@@ -38,7 +38,7 @@ std::optional<CpuOnlyBuild> jax_in(const fs::path& jaxlib, const FileTree& tree)
   if (holds(tree, packages, "jax_cuda") || holds(tree, packages / "jax_plugins", "xla_") ||
       holds(tree, jaxlib / "cuda", "_solver") || holds(tree, packages, "libtpu"))
     return std::nullopt;
-  // A wheel of jaxlib alone is never meant to hold more.
+  // A jaxlib without jax beside it, as in its own wheel, is never meant to hold CUDA code.
   if (!holds(tree, packages / "jax", "__init__.py")) return std::nullopt;
   return CpuOnlyBuild{Framework::kJax, jaxlib};
 }

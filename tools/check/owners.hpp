@@ -13,7 +13,7 @@ Package package_named(std::string_view file_name);
 
 class Owners {
  public:
-  // Without binaries.
+  // The returned Package has no binaries listed.
   std::optional<Package> owner_of(const std::filesystem::path& file);
 
  private:

@@ -20,8 +20,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Opening each of an environment's files would take minutes on a network file system. Objects, static libraries and
-// loose cubins are left out too, since nothing runs them as they are.
+// Files are chosen by name, since opening each one in an environment would take minutes on a network file system.
+// Objects, static libraries and loose cubins are left out, since nothing runs them as they are.
 bool is_library_name(std::string_view name) { return name.ends_with(".so") || contains(name, ".so."); }
 bool is_program_name(std::string_view name) {
   return !contains(name, ".") || name.ends_with(".out") || name.ends_with(".x") || name.ends_with(".exe") ||
@@ -83,7 +83,7 @@ class Surveyor {
   }
 
   void add_framework(std::optional<CpuOnlyBuild> build) {
-    // A build has several marks, in conda even in two folders.
+    // Several files identify one build, in conda even in two folders, so list each framework once.
     const auto is_same = [&](const CpuOnlyBuild& other) { return other.framework == build->framework; };
     if (build && std::none_of(found_.cpu_only.begin(), found_.cpu_only.end(), is_same))
       found_.cpu_only.push_back(*build);
@@ -105,7 +105,7 @@ class Surveyor {
       const std::string name = path.filename();
       or_note_unreadable(path, [&] {
         if (entry.is_directory(ignored)) {
-          // conda's base environment holds the others, and its downloads.
+          // conda's base environment contains the other environments and the package cache, which are skipped.
           const bool is_foreign = (name == "envs" || name == "pkgs") && fs::exists(folder / "conda-meta", ignored);
           if (!entry.is_symlink(ignored) && !is_foreign && name != "__pycache__" && name != ".git")
             add_folder(path, top);

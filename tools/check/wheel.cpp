@@ -44,7 +44,8 @@ class Inflater {
   std::string_view rest_;
 };
 
-// Remembers the inflater's state now and then, so that going back costs neither the memory nor the time of the whole.
+// Saves the inflater's state at intervals, so that seeking back needs neither the whole file in memory nor inflating
+// from the start.
 class DeflatedBytes : public Bytes {
  public:
   DeflatedBytes(std::string_view packed, uint64_t size) : size_(size), current_(std::in_place, packed) {}

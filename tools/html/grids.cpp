@@ -24,7 +24,8 @@ std::pair<uint64_t, uint64_t> fewest_and_most(const Members& members) {
   return {(*fewest)->collective_count, (*most)->collective_count};
 }
 
-// A digest covers all collectives so far, so the first to differ is the divergence, or the oldest trace of it.
+// A digest covers all collectives so far, so the first that differs is the divergence, or the oldest remaining sign of
+// it.
 void mark_difference(Grid& grid) {
   const Members& members = grid.communicator->members;
   std::map<uint64_t, const Operation*> first_seen;
@@ -44,7 +45,7 @@ void mark_difference(Grid& grid) {
   }
 }
 
-// Ranks of a live job are always at different places. That counts only if some wait, or all have left.
+// Ranks of a live job are always at different collectives. That is marked only if some rank waits, or all have exited.
 void mark_absence(Grid& grid, const Roles& roles) {
   const Members& members = grid.communicator->members;
   const auto [fewest, most] = fewest_and_most(members);

@@ -19,7 +19,8 @@ namespace {
 
 constexpr size_t kMostFindings = 100, kMostStacks = 64, kMostFrames = 200, kMostGpusInFull = 8;
 
-// With debug information, a system library's frames have file names that look like anybody's.
+// With debug information, a system library's frames have source files that look like the user's, so check the library
+// too.
 bool is_own(const Report& report, const Frame& frame) {
   if (frame.file.empty() || !report.locator.is_users(frame.file)) return false;
   return frame.is_python || (report.locator.is_users(frame.library) && !is_gpu_library(frame.library));
@@ -66,8 +67,8 @@ Json finding_json(const Report& report, const Finding& finding) {
   return json;
 }
 
-// Without `attach`, the nearest thing to a process's stack is that of its last call. One that waited in vain is
-// shown at that wait, since it may have run on for a moment once its communicator was aborted.
+// Without `attach`, the best guess at a process's stack is that of its last call. A process whose wait never finished
+// is shown at that wait, since it may have run on for a moment after its communicator was aborted.
 std::vector<FoldedStack> last_call_stacks(const Report& report) {
   std::vector<FoldedStack> stacks;
   std::map<std::string, size_t> index_of;

@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kMostProcesses = 8, kMostSlices = 600, kMostTracks = 10;
 
-// Culprits first, but never only those: they are best seen beside ranks that did right.
+// Culprits first, but with room for two other ranks to compare them with.
 Processes chosen_processes(const Job& job, const Roles& roles, size_t& candidates) {
   Processes culprits, others;
   for (const auto& process : job.processes) {
@@ -108,7 +108,7 @@ Json moments_json(const Report& report, const Roles& roles, const std::vector<Gr
                                            : failed(slice)                     ? "failed"
                                            : is_marked(*process, slice, grids) ? "marked"
                                                                                : "done"});
-        // Relative, since a script's numbers cannot hold nanoseconds since 1970.
+        // Times are relative, since JavaScript's numbers cannot hold nanoseconds since 1970.
         slices.push_back({slice.begin_ns - report.job->last_seen_ns, slice.end_ns - slice.begin_ns, label});
       }
       listed.push_back({{"name", track.name}, {"slices", slices}});

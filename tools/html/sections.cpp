@@ -12,7 +12,7 @@ const Wait* wait_of(const Process& process) {
 }
 
 Roles::Roles(const Report& report) {
-  // A picture accuses nobody whom the findings do not.
+  // Pictures show no culprits or waiters unless the report has found a problem.
   if (!report.has_problems()) return;
   for (const Gathering* gathering : report.waits->missed_gatherings()) waited_on.insert(gathering->communicator);
   for (const auto& process : report.job->processes) {

@@ -1,4 +1,4 @@
-// The data behind the page's pictures. The scripts in page/ draw it; it is no contract.
+// The data behind the page's pictures, which the scripts in page/ draw. Its format is not a stable interface.
 #pragma once
 
 #include "tools/report/json.hpp"
@@ -18,7 +18,7 @@ struct Roles {
   std::set<std::pair<const Process*, int>> blamed_gpus;
 };
 
-// The firmest of the waits that the process was left in, if any.
+// The wait that the process was left in, if any. A blocking call is preferred to a poll.
 const Wait* wait_of(const Process& process);
 
 // "train.py:33" for each call site, looked up once. Empty if unknown.

@@ -48,7 +48,7 @@ Json user_json(const Report& report, const Process& process, const MemoryProfile
   return json;
 }
 
-// The driver is asked only when an allocation fails or a program finds little free.
+// Other programs' memory on the GPU. The shim records it only when an allocation fails or a program finds little free.
 Json others_json(const Job& job, const GpuUsers& gpu) {
   Json others = Json::array();
   for (const auto& [process, memory] : gpu.users) {
@@ -60,7 +60,7 @@ Json others_json(const Job& job, const GpuUsers& gpu) {
       return std::ranges::any_of(
           job.processes, [&](const auto& one) { return one->pid == holder.pid && one->host == gpu.first->host; });
     };
-    // In a container the driver knows other pids, and the job's own cannot be told from the rest.
+    // In a container NVML reports the host's pids, so the job's own processes cannot be told from the rest.
     if (std::ranges::none_of(state->holders, is_ours)) continue;
     for (const MemoryState::Holder& holder : state->holders) {
       if (!is_ours(holder)) others.push_back({{"pid", holder.pid}, {"bytes", holder.bytes}});

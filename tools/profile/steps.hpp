@@ -6,8 +6,8 @@
 
 namespace gputrace {
 
-// The two steps are those of `rank`, or else of the one whose host takes longest. Throws InputError if that rank has
-// no steps. Other processes' lines are left out unless `all_lines` is set.
+// The typical and the slowest step are those of `rank`, or else of the rank whose host takes longest. Throws InputError
+// if that rank has no steps. Other processes' lines are left out unless `all_lines` is set.
 Json steps_json(const Report& report, std::optional<int> rank, bool all_lines);
 std::string steps_text(const Json& steps);
 

@@ -45,7 +45,7 @@ Json view_json(const Report& report, const StepView& view, bool with_lines) {
   return json;
 }
 
-// The spans are the first rank's. Each of the others counts with its own span that holds the middle of one.
+// The spans are the first rank's. For each, every other rank contributes its own span that holds the middle step.
 Json series_json(const Processes& team) {
   Json series = Json::array();
   for (const StepSpan& span : team.front()->time.whole) {

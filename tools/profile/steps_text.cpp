@@ -73,7 +73,7 @@ std::string view_text(const std::string& title, const Json& view, bool names_pro
                      table_text(rows, "  "));
 }
 
-// Of many, those that wait least for the others, and the one that waits most.
+// If there are too many ranks, shows those that wait least for the others, and the one that waits most.
 std::string ranks_text(const Json& processes) {
   std::vector<const Json*> order;
   for (const Json& process : processes) order.push_back(&process);

@@ -22,7 +22,7 @@ sigset_t only(int signal) {
   return set;
 }
 
-// Under nohup, or in the background of a script, some are ignored.
+// The terminating signals that are not ignored, as some are under nohup or in the background of a script.
 sigset_t heeded_endings() {
   sigset_t heeded;
   sigemptyset(&heeded);
@@ -33,7 +33,7 @@ sigset_t heeded_endings() {
   return heeded;
 }
 
-// False if it was told to stop first.
+// Waits for a terminating signal. Returns false if `stop` was requested first.
 bool await_interruption(const std::stop_token& stop, std::chrono::seconds grace) {
   constexpr timespec kTick{0, 10'000'000};
   const sigset_t suspension = only(SIGTSTP), endings = heeded_endings();
@@ -65,7 +65,7 @@ void take_default_action(int signal) {
 
 int leave_like(int wait_status) {
   if (WIFEXITED(wait_status)) return WEXITSTATUS(wait_status);
-  // The core dump is the job's to leave.
+  // Only the job should leave a core dump, not the wrapper.
   prctl(PR_SET_DUMPABLE, 0);
   take_default_action(WTERMSIG(wait_status));
   // The first process of a container cannot die of its own signal.

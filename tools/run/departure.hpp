@@ -1,4 +1,4 @@
-// How `gputrace run` ends: as its job did, and even if the last report takes too long for whoever waits.
+// Ends `gputrace run` with its job's status, and lets a signal cut the last report short.
 #pragma once
 
 #include <chrono>
@@ -15,7 +15,8 @@ void take_default_action(int signal);
 // Dies of the signal that ended the job, if one did. Otherwise returns the exit status to give.
 int leave_like(int wait_status);
 
-// While it lives, a signal that asks to end this process ends it with the job's status, and Ctrl-Z suspends it.
+// While this object lives, a terminating signal such as SIGTERM ends this process with the job's status, and Ctrl-Z
+// suspends it.
 class Interruptible {
  public:
   // The terminal's signals act at once, and others after `grace`: a launcher signals all ranks once one has failed, and

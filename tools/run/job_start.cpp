@@ -77,7 +77,7 @@ int JobStart::release() {
 
 void fill_closed_standard_streams() {
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    // The lowest free number is the one that was found closed.
+    // open() returns the lowest free descriptor, which is the one that was found closed.
     if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR | O_CLOEXEC);
   }
 }

@@ -26,7 +26,8 @@ class JobStart {
   int error_ = 0;
 };
 
-// Otherwise the wrapper's own files would take their numbers, and get its messages. The job finds them closed.
+// Opens /dev/null on any closed standard stream. Otherwise the wrapper's own files would take those descriptors, and
+// receive its messages. The job still finds them closed.
 void fill_closed_standard_streams();
 
 }  // namespace gputrace

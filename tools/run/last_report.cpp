@@ -15,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-// Such a job is healthy, but on a machine with a GPU its owner would want to know.
+// A job on a CPU-only build of its framework is healthy, but on a machine with a GPU its owner would want to know.
 bool note_cpu_only(const std::optional<CpuOnlyBuild>& build) {
   const char* mask = variable("CUDA_VISIBLE_DEVICES");
   const bool hides_gpus = mask != nullptr && (*mask == '\0' || *mask == '-');

@@ -13,7 +13,7 @@ namespace gputrace {
 // Whether each rank has a `gputrace run` of its own.
 bool is_one_of_many(const wire::Identity& self);
 
-// Of those that give the same `subject`.
+// Whether this is the first of the job's wrappers to report on `subject`.
 bool is_first_to_report(const std::filesystem::path& folder, const std::string& subject);
 
 // With one `gputrace run` for each rank, the first whose command fails reports; if none does, rank 0's.

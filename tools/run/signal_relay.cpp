@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 constexpr auto kLongestHold = 1s;
 constexpr auto kTick = 10ms;
 
-// A sender that is running, or waits for a processor, may not have come to the other processes yet.
+// Whether the sender is running or runnable, and so may not have signalled the other processes yet.
 bool is_busy(int pid) {
   if (pid <= 0) return false;
   return std::ranges::any_of(numbered_entries(proc_path(pid, "task").c_str()), [](int thread) {
@@ -32,7 +32,7 @@ bool are_alike(const Arrival& one, const Arrival& other) {
   return one.signal == other.signal && (!is_queued(one.signal) || one.value == other.value);
 }
 
-// The kernel drops a pending signal of one of these kinds when one of the other kind is sent.
+// The kernel drops a pending SIGCONT when a stop signal is sent, and a pending stop signal when SIGCONT is sent.
 bool cancels(int later, int earlier) {
   return (later == SIGCONT && asks_to_suspend(earlier)) || (asks_to_suspend(later) && earlier == SIGCONT);
 }
@@ -59,7 +59,7 @@ bool SignalRelay::Testimony::pair_with(const Arrival& arrival) {
 
 SignalRelay::SignalRelay(ProcessId job, Witness& in_group, Witness& apart, Tether& tether)
     : job_(job), tether_(tether), crash_notice_(tether.crash_flag()), in_group_{in_group}, apart_{apart} {
-  // If it were ignored, the kernel would discard the job's status.
+  // If SIGCHLD were ignored, the kernel would discard the job's status.
   std::signal(SIGCHLD, SIG_DFL);
   tether.tie(job, in_group.pid());
 }
@@ -73,7 +73,8 @@ void SignalRelay::wait(std::optional<Clock::duration> patience) {
   poll(sources, std::size(sources), patience ? std::chrono::ceil<std::chrono::milliseconds>(*patience).count() : -1);
 }
 
-// What is due is decided before the copies are collected, so that none that was sent in time can be missed.
+// Decides which signals are due before collecting the witnesses' copies, so that no copy that was sent in time is
+// missed.
 std::vector<Arrival> SignalRelay::advance() {
   tether_.note_wrapper_runs();
   const Clock::time_point now = Clock::now();
@@ -91,7 +92,7 @@ std::vector<Arrival> SignalRelay::advance() {
   std::vector<Arrival> arrivals = take_arrivals();
   pair_copies();
 
-  // A SIGCONT stays for its whole time, because the job may get its copy last and still look stopped until then.
+  // A SIGCONT is held for the full time, because the job may get its copy last and still look stopped until then.
   const bool job_is_in_group = getpgid(job_.pid) == getpgrp();
   std::erase_if(
       held_, [&](const Held& held) { return held.reached_group && job_is_in_group && held.arrival.signal != SIGCONT; });
@@ -117,7 +118,8 @@ std::vector<Arrival> SignalRelay::take_arrivals() {
   return arrivals;
 }
 
-// These tell of the wrapper's children, its processor time or its writes, or are a witness's call to go on.
+// Signals that are not for the job: those about the wrapper's own children, CPU time or writes, and a witness's
+// SIGCONT.
 bool SignalRelay::is_wrappers_own(const Arrival& arrival) const {
   const bool is_from_kernel = arrival.code > 0;
   if (is_from_kernel) return arrival.signal == SIGCHLD || arrival.signal == SIGXCPU;
@@ -146,13 +148,15 @@ void SignalRelay::settle(const Held& held) {
   const Arrival& arrival = held.arrival;
   const bool reached_wrapper_alone = !held.reached_group && !held.reached_all;
   if (reached_wrapper_alone && arrival.sender == job_.pid) {
-    // The job meant it for its parent. A parent outside this PID namespace has the number 0.
+    // The job meant the signal for its parent, so pass it to ours. getppid() is 0 if that is outside this PID
+    // namespace.
     if (const int parent = getppid(); parent > 0 && in_group_.witness.is_present()) kill(parent, arrival.signal);
     return;
   }
   if (job_has_ended_) return;
   const bool undoes_stop_by_witness = arrival.signal == SIGCONT && tether_.take_stop_by_witness();
-  // A group's leader cannot leave it, so a job in the wrapper's place would have stayed, with all that it starts.
+  // The job has left the wrapper's group for one of its own. Without the wrapper it would have been the leader, and
+  // stayed, so the signal would have reached it and its children.
   const int job_group = getpgid(job_.pid);
   const bool job_has_moved_group = getpgrp() == getpid() && job_group == job_.pid;
   if (held.reached_group && !held.reached_all && job_has_moved_group)
@@ -163,7 +167,7 @@ void SignalRelay::settle(const Held& held) {
 
 void SignalRelay::send_to_job(const Arrival& arrival) const {
   if (arrival.code == SI_QUEUE) {
-    // Unlike sigqueue(), this keeps the sender's name on it.
+    // Unlike sigqueue(), this keeps the original sender's pid and uid.
     siginfo_t info{};
     info.si_signo = arrival.signal;
     info.si_code = SI_QUEUE;

@@ -1,8 +1,8 @@
-// Passes on to the job the signals that it would have got without the wrapper, and has not got by itself.
+// Passes on to the job the signals that it would have received without the wrapper, but did not receive directly.
 //
-// The job stays in the wrapper's process group, so that terminals, pipelines and schedulers treat it as usual. It then
-// gets by itself whatever is sent to the group or to every process. The relay holds each of the wrapper's signals for a
-// moment, and passes it on only if no witness has got it too.
+// The job stays in the wrapper's process group, so that terminals, pipelines and schedulers treat it as usual. It
+// therefore receives directly whatever is sent to the group or to every process. The relay holds each of the wrapper's
+// signals for a moment, and passes it on only if no Witness received it too.
 #pragma once
 
 #include <array>
@@ -45,7 +45,7 @@ class SignalRelay {
     bool reached_group = false;
     bool reached_all = false;
   };
-  // A witness, and its copies that one of the wrapper's may yet match.
+  // A witness, and the signals it received that may still match one of the wrapper's.
   struct Testimony {
     bool pair_with(const Arrival& arrival);
 

@@ -73,7 +73,8 @@ void Supervisor::take_job_changes() {
 
 void Supervisor::stop_with_job() {
   const int signal = *std::exchange(stop_signal_, std::nullopt);
-  // A rank that was frozen by itself is one of the things that a timeout is for, and a stopped wrapper has none.
+  // If only the job got SIGSTOP, keep running: the timeout is meant to catch a frozen rank, and cannot fire in a
+  // stopped wrapper.
   if (has_timeout_ && signal == SIGSTOP && !was_asked_to_suspend_) return;
   parts_.tether.note_wrapper_stops_with_job();
   take_default_action(signal);
@@ -81,7 +82,8 @@ void Supervisor::stop_with_job() {
 
 void Supervisor::note_fatal_signal(int signal) {
   const bool came_from_outside = signals_from_outside_.contains(signal);
-  // Many jobs handle the other signals and go on, so one of those is a stop from outside only if the job dies of it.
+  // Many jobs handle signals that do not ask them to end, so such a signal counts as a stop from outside only if the
+  // job dies of it.
   if (came_from_outside && !asks_to_end(signal)) parts_.record.note(wire::ChildAction::kPassedOn, signal);
   parts_.record.note(wire::ChildAction::kDiedOfSignal, signal);
   if (!came_from_outside && signal != SIGKILL && comes_late_from_outside(signal))

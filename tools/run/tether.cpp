@@ -35,7 +35,7 @@ void Tether::tie(ProcessId job, int group_witness) {
 
 void Tether::keep_in_step() {
   const uint64_t turn = turn_;
-  // A debugger that holds the wrapper means nothing for the job.
+  // Act only if a signal has stopped the wrapper. A debugger's stop must not affect the job.
   if (!is_tied_ || state_of(wrapper_.pid) != 'T') return;
   if (is_stopped(job_.pid)) {
     turn_of_job_stop_ = turn;
@@ -54,7 +54,8 @@ void Tether::settle_disagreement(uint64_t turn) {
   const bool group_was_stopped = is_stopped(group_witness_);
   const bool job_was_stopped = turn_of_job_stop_ == turn || (group_was_stopped && getpgid(job_.pid) == group);
   if (job_was_stopped || !job_.is_alive()) return wrapper_.signal(SIGCONT);
-  // Without the wrapper, too, the job would have left a group that is not its own.
+  // If the whole group was stopped and the job has left it, the job would have escaped without the wrapper too, unless
+  // the wrapper leads the group.
   if (group_was_stopped && group != wrapper_.pid) return;
   stopped_by_witness_ = true;
   job_.signal(SIGSTOP);

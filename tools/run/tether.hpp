@@ -1,5 +1,5 @@
-// Makes the job share the SIGSTOP and SIGKILL of `gputrace run`, which cannot pass them on itself. Its witnesses act
-// for it, and learn what they need through this object, which lies in memory that they all share.
+// Extends to the job a SIGSTOP or SIGKILL of `gputrace run`, which cannot catch these to pass them on. The witnesses do
+// that instead, and get what they need from this object, which lies in memory shared with them.
 #pragma once
 
 #include <atomic>
@@ -45,7 +45,7 @@ class Tether {
   ProcessId job_{};
   int group_witness_ = 0;
   std::atomic<bool> is_tied_ = false;
-  // The wrapper counts the turns of its loop, which tells one of its stops from the next.
+  // Counts the iterations of the wrapper's loop, so that a witness can tell one stop of the wrapper from the next.
   std::atomic<uint64_t> turn_ = 1;
   std::atomic<uint64_t> turn_of_job_stop_ = 0;
   std::atomic<bool> stopped_by_witness_ = false;

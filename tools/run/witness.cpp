@@ -14,7 +14,7 @@
 namespace gputrace {
 namespace {
 
-// The wrapper's question is one byte. This answers it, after all that the witness had to tell.
+// The wrapper asks a witness to catch up by sending one byte. The witness sends its pending signals, and then this.
 constexpr Arrival kThatIsAll{};
 
 void set_up(Witness::Place place, const std::vector<std::string>& command) {
@@ -27,7 +27,7 @@ void set_up(Witness::Place place, const std::vector<std::string>& command) {
   prctl(PR_SET_PDEATHSIG, SIGCONT);
 }
 
-// It must hold none of the job's pipes or locks.
+// A witness must hold none of the job's pipes or locks.
 void close_all_but(int socket) {
   for (const int descriptor : numbered_entries("/proc/self/fd")) {
     if (descriptor != socket) close(descriptor);
@@ -39,7 +39,7 @@ void tell(int socket, const Arrival& arrival) { send(socket, &arrival, sizeof ar
 // Returns once the wrapper has gone.
 void serve(Witness::Place place, int socket, Tether& tether) {
   const int wrapper = getppid();
-  // The other witness is stopped along with the group.
+  // Only the witness outside the group can do this, since the other is stopped along with the group.
   const bool keeps_in_step = place == Witness::Place::kApart;
   SignalInbox inbox;
   for (;;) {
@@ -83,7 +83,7 @@ Witness::Witness(Place place, const std::vector<std::string>& command, Tether& t
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   close(ends[1]);
   if (pid > 0) process_ = ProcessId::of(pid);
-  // Its first answer shows that it has taken its place and its name.
+  // The witness's first answer shows that it has set its process group and its title.
   catch_up();
 }
 
@@ -121,7 +121,7 @@ void Witness::read_messages() {
 
 void Witness::dismiss() {
   if (pid() == 0) return;
-  // It is ended first, since it would take a closed socket for the wrapper's death.
+  // Kill the witness first, since it would take a closed socket for the wrapper's death.
   process_.signal(SIGKILL);
   waitpid(pid(), nullptr, 0);
   process_ = {};

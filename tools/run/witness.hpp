@@ -1,5 +1,5 @@
-// A small child of `gputrace run` that tells it which signals it gets. A signal does not say whom else it was sent to,
-// but one that reaches a witness as well was not meant for the wrapper alone.
+// A small child of `gputrace run` that reports the signals it receives. A signal does not say who else it was sent to,
+// but one that also reaches a witness was not meant for the wrapper alone.
 #pragma once
 
 #include <string>
@@ -28,9 +28,9 @@ class Witness {
   // It is readable when there is something to take, and -1 if the witness is absent.
   int descriptor() const { return socket_ ? socket_->get() : -1; }
 
-  // Waits until it has told of every signal that was sent to it before this call.
+  // Waits until the witness has reported every signal that was sent to it before this call.
   void catch_up();
-  // What it has told of since the last call. Never waits.
+  // The signals that the witness has reported since the last call. Never waits.
   std::vector<Arrival> take();
   void dismiss();
 

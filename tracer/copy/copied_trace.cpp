@@ -8,7 +8,7 @@
 namespace gputrace {
 namespace {
 
-// What is caught in the middle of a write is usually whole a moment later.
+// Data that is read in the middle of a write is usually complete a moment later, so retry.
 template <class Read, class IsWhole>
 bool read_until_whole(int& retries_left, Read read, IsWhole is_whole) {
   for (; !is_whole(); read()) {
@@ -55,7 +55,7 @@ class CopiedTrace {
           });
       torn |= !whole;
       if (whole && chunk.generation <= ring.tickets) continue;
-      // What the header says is here is gone, and older chunks would follow a gap.
+      // The chunk that the header promises is missing, so drop the older chunks too, since they would follow a gap.
       floor = std::max(floor, ring.tickets - (ring.tickets - 1 - i) % ring.chunk_count);
       chunk = {};
     }
@@ -80,7 +80,7 @@ class CopiedTrace {
     }
   }
 
-  // The file as it would be if nothing were under way.
+  // Reads the file with the header and the rings replaced by their checked copies.
   size_t read_settled(const wire::Header& header, uint64_t offset, std::span<char> into) const {
     if (offset < sizeof header)
       return slice({reinterpret_cast<const char*>(&header), sizeof header}, offset).copy(into.data(), into.size());
@@ -113,9 +113,10 @@ std::optional<Trace> read_copied_trace(const std::string& path, const ReadAt& re
   if (file.read_header(later)) copy.header.definitions_used = later.header.definitions_used;
 
   Liveness liveness = liveness_of(copy.header);
-  // Its last calls are still on their way, and without them it would seem to have been killed earlier than it was.
+  // The writer ended while we read, so its last calls are missing. Treat it as alive, or it would seem to have been
+  // killed earlier than it was.
   if (later.writer_gone != copy.writer_gone || later.header.ending != copy.header.ending) liveness = Liveness::kAlive;
-  // Like a pack, it shows the process as it was at one moment, by the process's own clock.
+  // Like a pack, a copy shows the process as it was at one moment, by the process's own clock.
   if (liveness == Liveness::kAlive) copy.header.packed_ns = std::max<int64_t>(copy.copied_ns, 1);
   Trace trace(
       path, [&](uint64_t offset, std::span<char> into) { return file.read_settled(copy.header, offset, into); }, length,

@@ -20,7 +20,8 @@ namespace {
 constexpr int64_t kSecond = 1'000'000'000;
 constexpr int64_t kPeriodNs = 2 * kSecond;
 constexpr int64_t kGlanceNs = kSecond / 10;
-// For each ring and period. Thousands of ranks may share one server, and a busy one would fill its ring every period.
+// Bytes copied for each ring in each period. Thousands of ranks may share one server, and a busy rank would fill its
+// ring buffer every period.
 constexpr uint64_t kBudget = 512 << 10;
 constexpr size_t kMostUndelivered = 32;
 
@@ -38,14 +39,14 @@ class Delivery {
     if (trace_ != nullptr) munmap(trace_, size_);
   }
 
-  // False if this is no whole spool file, or another copier has it.
+  // False if this is not a complete spool file, or another copier has claimed it.
   bool claim() {
     wire::Header found{};
     wire::SpoolNote found_note{};
     if (!read_header(spool_.get(), found) || !read_spool_note(spool_.get(), found_note)) return false;
     size_ = lseek(spool_.get(), 0, SEEK_END);
     if (!TraceWriter::is_laid_out(found, size_)) return false;
-    // This kind of lock is independent of the writer's.
+    // An OFD lock is independent of the writer's flock.
     struct flock whole = {.l_type = F_WRLCK};
     if (fcntl(spool_.get(), F_OFD_SETLK, &whole) != 0) return false;
     void* mapping = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_SHARED, spool_.get(), 0);
@@ -73,7 +74,7 @@ class Delivery {
     }
   }
 
-  // Whether the spool file has become needless.
+  // Returns whether the spool file can be removed.
   bool finish() {
     if (!catch_up(true)) return false;
     if (copy_) fchmod(copy_->get(), note().file_mode);
@@ -96,7 +97,8 @@ class Delivery {
   wire::Header& header() const { return *reinterpret_cast<wire::Header*>(trace_); }
   wire::SpoolNote& note() const { return *reinterpret_cast<wire::SpoolNote*>(trace_ + wire::kSpoolNoteOffset); }
 
-  // In growing steps, so that the ending and the last calls arrive first: a scheduler may be about to kill the copier.
+  // Copies with a growing budget, so that the ending and the last calls arrive first: a scheduler may be about to kill
+  // the copier.
   bool catch_up(bool writer_gone) {
     for (uint64_t budget = kBudget / 8;; budget *= 8) {
       if (!update(budget, writer_gone)) return false;
@@ -104,7 +106,7 @@ class Delivery {
     }
   }
 
-  // Before the copy is made, and again before it grows. Returns an errno.
+  // Makes room at the destination, before the copy is created and again before it grows. Returns an errno.
   int find_room() {
     const uint64_t size = load_acquire(header().file_size);
     if (size == admitted_size_) return 0;
@@ -140,10 +142,11 @@ class Delivery {
     if (const NameText name = folder ? names.locate(folder.get(), identity) : NameText(); !name.empty()) {
       const int file = openat(folder.get(), name.c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
       if (file < 0) return errno;
-      // All at once, or the copy would show less for a while than it does now.
+      // Copy everything at once, or the existing copy would for a while show less than it does now.
       return mirror_->update(copy_.emplace(file).get(), size_, writer_gone);
     }
-    // A failing server hides files too. Only a folder that takes a new file is believed to lack the old one.
+    // A failing server can also make a file look absent. So the copy counts as removed only if a new file can be
+    // created in its folder.
     const NameText hidden = names.unfinished_name(identity);
     unlinkat(folder.get(), hidden.c_str(), 0);
     const int file = folder ? openat(folder.get(), hidden.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600) : -1;
@@ -174,7 +177,8 @@ class Delivery {
   bool unwanted_ = false;  // Somebody has removed the copy.
 };
 
-// A copier may be killed along with its job, or find its folder read-only.
+// Delivers or removes the spool files of earlier copiers, which may have been killed with their job or found their
+// folder read-only.
 void clear_leftovers(int folder, std::string_view own_name) {
   struct Leftover {
     NameText name;
@@ -188,7 +192,7 @@ void clear_leftovers(int folder, std::string_view own_name) {
     const int64_t age_ns = clock_ns(CLOCK_REALTIME) - status.st_mtime * kSecond;
     Delivery delivery(folder, name);
     if (wire::Header header; !read_header_at(folder, name, header)) {
-      // Its writer is making it, or was killed at that.
+      // A file without a header is still being created, or its writer was killed while creating it.
       if (age_ns > 3600 * kSecond && delivery.writer_is_gone()) unlinkat(folder, name, 0);
     } else if (delivery.writer_is_gone() && delivery.claim()) {
       if (delivery.finish()) return unlinkat(folder, name, 0), true;
@@ -201,7 +205,8 @@ void clear_leftovers(int folder, std::string_view own_name) {
   });
 }
 
-// Whoever reads the job's output waits until every copy of the pipe is closed, and a GPU is busy while it is open.
+// Closes all inherited descriptors. Whoever reads the job's output waits until every copy of the pipe is closed, and a
+// GPU stays busy while its device file is open.
 void let_go_of_the_job() {
   prctl(PR_SET_NAME, "gputrace-copy");
   static_cast<void>(chdir("/") == 0);
@@ -223,7 +228,7 @@ void run_copier(const char* spool_file) {
   PathText path;
   path << slice(spool_file, 0, strlen(spool_file) - name.size() - 1);
   const Descriptor folder(open_spool_folder(path.c_str()));
-  // In a process of its own, since those may be bound for a file system that stalls while this one's does not.
+  // Leftovers get a process of their own, since they may be bound for a file system that stalls while ours does not.
   std::signal(SIGCHLD, SIG_IGN);
   if (fork() == 0) return clear_leftovers(folder.get(), name);
 

@@ -47,7 +47,7 @@ void find_file_at(const void* address, std::span<char> buffer, PathText& path) {
       std::string_view line = take_until(rest, '\n');
       if (parse_integer<uint64_t>(take_until(line, '-'), 16).value_or(0) > wanted) return;
       if (parse_integer<uint64_t>(take_until(line, ' '), 16).value_or(0) <= wanted) continue;
-      // A library that was upgraded meanwhile has a successor of the same name.
+      // If the library has been upgraded since it was loaded, use the new file of the same name.
       path << slice(line, line.find('/'));
       path.shorten(path.view().rfind(" (deleted)"));
       return;
@@ -70,7 +70,7 @@ int become_copier(void* data) {
 
 int start_and_abandon_copier(void* data) {
   auto& start = *static_cast<Start*>(data);
-  // What is sent to the job's process group is not for the copier, whose work starts when the job is killed.
+  // Signals to the job's process group must not reach the copier, which has work to do after the job is killed.
   syscall(SYS_setsid);
   start.copier = clone(become_copier, start.stacks[1] + kStack, kLikeVfork | SIGCHLD, data);
   if (start.copier < 0) start.error = errno;
@@ -90,14 +90,15 @@ int start_copier_process(std::string_view shim, const char* spool_file) {
   if (memory == MAP_FAILED) return errno;
   Start& start = *static_cast<Start*>(memory);
   start.spool_file = spool_file;
-  // The kernel names no loader to a program that was started through it.
+  // AT_BASE is zero if the program was started by running the loader directly.
   const uintptr_t loader = getauxval(AT_BASE) != 0 ? getauxval(AT_BASE) : _r_debug.r_ldbase;
   find_file_at(reinterpret_cast<const void*>(loader), start.maps, start.loader);
   find_file_at(gnu_get_libc_version(), start.maps, start.libraries);
   start.libraries.shorten(start.libraries.view().rfind('/'));
   if ((start.shim << shim).empty()) find_file_at(reinterpret_cast<const void*>(&become_copier), start.maps, start.shim);
 
-  // The copier keeps this mask. A child that sends no signal at its end is also hidden from the job's waits.
+  // The copier inherits this mask, which blocks all signals. The intermediate child has no exit signal, which hides it
+  // from the job's waits.
   const uint64_t all = ~uint64_t{0};
   uint64_t before = 0;
   syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);

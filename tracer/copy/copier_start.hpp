@@ -11,7 +11,8 @@ namespace gputrace {
 // `shim` is the path of libgputrace.so, or empty if this code is part of it. Returns an errno.
 int start_copier_process(std::string_view shim, const char* spool_file);
 
-// The copier is nobody's child, except in a process that adopts orphans, such as the first of a container.
+// The copier is orphaned, so it is not the job's child unless the job adopts orphans, as the first process of a
+// container does.
 bool has_adopted_copier();
 bool copier_is_only_child();
 

@@ -51,7 +51,8 @@ inline uint64_t hash_words(const void* start, size_t size, uint64_t state = 0) {
 
 inline uint64_t checksum_of(const CopyHeader& copy) { return hash_words(&copy, offsetof(CopyHeader, checksum)); }
 
-// A copied chunk's `owned`: the lowest bit as in the original, and above it a checksum. `chunk.used` must fit.
+// The value of a copied chunk's `owned`: the original's lowest bit, and above it a checksum. `chunk.used` must lie
+// within the chunk.
 inline uint32_t sealed_owner(const Chunk& chunk) {
   Chunk head = chunk;
   head.owned &= 1;

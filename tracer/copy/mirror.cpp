@@ -19,8 +19,8 @@ T current(const T& shared) {
   return load_acquire(const_cast<T&>(shared));
 }
 
-// Records are completed in place, and memcpy reads in any order. What is still the same afterwards was there at one
-// time.
+// Records are completed in place, and memcpy reads in any order. So copy until a comparison finds no change, which
+// shows that the copy is consistent.
 void copy_steadily(char* target, const char* source, size_t size) {
   for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
     memcpy(target, source, size);
@@ -31,7 +31,8 @@ void copy_steadily(char* target, const char* source, size_t size) {
 
 const wire::Chunk& chunk_at(const char* start) { return *reinterpret_cast<const wire::Chunk*>(start); }
 
-// A call's result is stored late, so only a chunk that its thread has left for good needs no second look.
+// A call's result is stored after its event, so the contents must be compared unless the chunk's thread has given it
+// up.
 bool is_up_to_date(const wire::Chunk& copy, const wire::Chunk& original, bool thoroughly) {
   if (copy.generation != current(original.generation)) return false;
   if (copy.generation == 0) return true;
@@ -139,7 +140,7 @@ int Mirror::flush(int file) {
   return 0;
 }
 
-// Only once all that it describes has arrived.
+// Flushes first, so that the header arrives only after all that it describes.
 int Mirror::write_header(int file, const wire::CopyHeader& next) {
   if (const int error = flush(file); error != 0) return error;
   auto& copy = *reinterpret_cast<wire::CopyHeader*>(image_);
@@ -158,10 +159,10 @@ int Mirror::update(int file, uint64_t budget, bool writer_gone) {
   copy_steadily(reinterpret_cast<char*>(&header), trace_, sizeof header);
   header.flags &= ~wire::kLockedWhileLive;
   caught_up_ = true;
-  // All is taken before anything is written, so that a slow file system does not spread it over time.
+  // Everything is read before anything is written, so that a slow file system does not spread the snapshot over time.
   for (const wire::RingIndex index : {wire::kFailureRing, wire::kCollectiveRing, wire::kCallRing})
     take_ring(index, budget, next);
-  // After the rings: whatever an event refers to was defined before it.
+  // Definitions are read after the rings, since whatever an event refers to was defined before it.
   const auto& live = *reinterpret_cast<const wire::Header*>(trace_);
   header.allocation_slots_used = current(live.allocation_slots_used);
   take_pages(header.allocations.offset,

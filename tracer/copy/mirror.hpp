@@ -18,7 +18,7 @@ class Mirror {
   int update(int file, uint64_t budget, bool writer_gone);
   // Whether the last update left nothing out for lack of budget.
   bool caught_up() const { return caught_up_; }
-  // The next update is of an empty file.
+  // Makes the next update write everything, as to an empty file.
   void start_over();
 
  private:

@@ -19,7 +19,7 @@ wire::SpoolNote& note_in(const TraceWriter& writer) {
   return *reinterpret_cast<wire::SpoolNote*>(reinterpret_cast<char*>(&writer.header()) + wire::kSpoolNoteOffset);
 }
 
-// The user's own choice is taken on trust.
+// A folder given in GPUTRACE_SPOOL is used without checking that it is local.
 bool may_use(const Mounts& mounts, const PathText& folder) {
   return variable_text("GPUTRACE_SPOOL").starts_with('/') || mounts.is_local(folder.view());
 }
@@ -39,7 +39,7 @@ int create_in(const PathText& path, const char* name, TraceWriter& writer, Exten
   if (!has_room_to_spare(folder.get(), writer.length_of(extent))) return ENOSPC;
   const Descriptor file(openat(folder.get(), name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (!file) return errno;
-  // The copier opens it again, whatever the job's umask. By the lock it knows when the writer is gone.
+  // The copier must be able to open the file, whatever the job's umask. The lock tells it when the writer is gone.
   fchmod(file.get(), 0600);
   const int error = flock(file.get(), LOCK_EX | LOCK_NB) == 0 ? writer.move_to(file.get(), extent, true) : errno;
   if (error == 0)

@@ -10,7 +10,7 @@ namespace gputrace {
 
 class Spool {
  public:
-  // Puts a local file under the writer, or enlarges its small one. Returns an errno.
+  // Backs the writer's trace with a local file, or enlarges its small file. Returns an errno.
   int create(TraceWriter& writer, Extent extent, const Settings& settings, std::string_view destination,
              const Mounts& mounts);
   // `shim` is the path of libgputrace.so, or empty if this code is part of it. Returns an errno.

@@ -19,7 +19,7 @@ fs::path resolved(const fs::path& path) {
   return whole.has_filename() ? whole : whole.parent_path();
 }
 
-// As for files that have arrived: a folder brings in those up to two levels below it.
+// Whether `path` covers the destination. As for ordinary traces, a folder covers those up to two levels below it.
 bool is_bound_for(const std::string& destination, const std::string& path) {
   const fs::path wanted = resolved(path);
   // Another job's stalled file system must not hold up the reading of a local trace.

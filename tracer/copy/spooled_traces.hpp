@@ -1,5 +1,5 @@
-// The originals of traces that are copied to a network file system. On their node they are never behind, and they
-// remain if the copier was killed.
+// The spool files of traces that are copied to a network file system. Unlike the copies they are always current, and
+// they remain if the copier was killed.
 #pragma once
 
 #include "tracer/reader/catalogue.hpp"
@@ -12,7 +12,8 @@ class SpooledTraces {
 
   // Whether any is bound for this file or folder, which need not exist yet.
   bool any_for(const std::string& path) const;
-  // Has each source read its original instead, and adds those for `paths` of which no copy has arrived.
+  // Makes each source read its spool file instead of the copy, and adds the spool files for `paths` of which no copy
+  // has arrived.
   void merge_into(std::vector<Source>& sources, const std::vector<std::string>& paths) const;
 
  private:

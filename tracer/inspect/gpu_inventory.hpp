@@ -45,14 +45,14 @@ class Nvml {
   // Fills total_bytes and used_bytes, and returns the part of `holders` that it filled.
   std::span<wire::MemoryHolder> memory(int index, wire::MemoryState& state,
                                        std::span<wire::MemoryHolder> holders) const;
-  // Without its time.
+  // The result's time_ns is not set.
   GpuHealth health(int index) const;
   // SlowdownReasons that hold now.
   uint32_t slowdown_reasons(int index) const;
 
-  // For as long as this object lives. False if no GPU allows it.
+  // Listens for as long as this object lives. False if no GPU allows it.
   bool listen_for_xids();
-  // Without its time.
+  // The result's time_ns is not set.
   std::optional<KernelEvent> next_xid(int patience_ms) const;
 
  private:
@@ -81,7 +81,7 @@ void list_physical_gpus(const Nvml& nvml, PhysicalGpus& gpus);
 void list_visible_gpus(void* driver, SymbolLookup lookup, Inventory& inventory);
 // Gives the visible ones their index, and adds the hidden ones.
 void merge_physical_gpus(const PhysicalGpus& gpus, Inventory& inventory);
-// All three.
+// Lists the visible and the physical GPUs, and merges them.
 void take_inventory(void* driver, SymbolLookup lookup, const Nvml& nvml, Inventory& inventory);
 
 }  // namespace gputrace

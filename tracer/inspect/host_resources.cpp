@@ -40,7 +40,8 @@ int64_t number_in(const char* path, std::string_view key) {
   return number;
 }
 
-// The nearest counter, and the lowest limit above it. In a container, only the end of the path may exist, as the root.
+// Reads the nearest cgroup's OOM-kill counter, and the lowest limit of it and its ancestors. In a container, the
+// process's own cgroup may be mounted as the root.
 void read_cgroup(const Controller& controller, std::string_view own_path, HostSample& sample) {
   for (std::string_view path = own_path;; path = slice(path, 0, path.rfind('/'))) {
     const auto read = [&](std::string_view file, std::string_view key) {
@@ -128,7 +129,7 @@ HostSample sample_host() {
                     .address_limit = limit_of(RLIMIT_AS),
                     .descriptor_limit = limit_of(RLIMIT_NOFILE)};
   sample.descriptors = count_descriptors(sample.descriptor_limit);
-  // Without a descriptor to spare, nothing says which mounts are local.
+  // Without a free descriptor, the mount table cannot be read to tell which paths are local.
   if (sample.descriptors == kNotKnown || sample.descriptors == sample.descriptor_limit) return sample;
   read_memory(sample);
   const Mounts mounts;

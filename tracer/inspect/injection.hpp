@@ -7,7 +7,7 @@
 namespace gputrace {
 
 struct Injection {
-  // Unlikely values: for a moment during the load, the variable's address shows other bytes of the file.
+  // The values are unusual because, for a moment during the load, the variable's address shows other bytes of the file.
   enum State : uint32_t { kLoading, kIdle = 0x67747200, kStarting, kRecording, kFailed };
 
   State state;

@@ -9,7 +9,7 @@
 
 namespace gputrace {
 
-// What a message says, apart from its time. It keeps no name, since the log is about all of the host's users.
+// Parses a message, without its time. Process names are dropped, since the log covers all of the host's users.
 std::optional<KernelEvent> parse_kernel_message(std::string_view text);
 
 class KernelLog {

@@ -68,7 +68,7 @@ class LinkList {
   }
 
   void add_port(std::string_view ports, const char* adapter, const char* number) {
-    // Each of an adapter's many virtual functions is listed too, and must leave room for the addresses.
+    // An adapter may list many virtual functions, so limit the ports to leave room for the addresses.
     if (count_ >= room_.size() / 3 * 2) return;
     char buffer[64];
     const auto first_line_of = [&](std::string_view file) {
@@ -97,7 +97,7 @@ class LinkList {
 
   std::span<Link> room_;
   size_t count_ = 0;
-  Descriptor socket_{socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)};  // Only to ask with; it is never bound.
+  Descriptor socket_{socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)};  // Only for ioctls; it is never bound.
 };
 
 }  // namespace

@@ -79,7 +79,7 @@ bool Mounts::is_local(std::string_view path) const {
     const size_t parent = resolved.size();
     const Place place = place_of((resolved << '/' << name).view());
     if (place == Place::kRemote) return false;
-    // A diskless node's /tmp lies under a remote root, as does everything else that the job uses.
+    // A diskless node's /tmp may be a local mount under a remote root, so go on, but without calling readlink.
     if (place == Place::kRemoteRoot) continue;
     char buffer[sizeof(PathText)];
     const ssize_t size = readlink(resolved.c_str(), buffer, sizeof buffer);

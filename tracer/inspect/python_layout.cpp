@@ -42,7 +42,7 @@ std::optional<PythonLayout> published_layout(const Sections& at, std::span<const
   const uint16_t growth = words[kIsFreeThreaded] != 0 ? kFreeThreadedGrowth : 0;
   const auto after_header = [&](int plain) { return static_cast<uint16_t>(plain + growth); };
 
-  // A build that traces references has yet another header, and a table that has changed shows here too.
+  // Reject a build that traces references, which has another object header, and a table whose layout has changed.
   if (memcmp(words.data(), "xdebugpy", kWord) != 0 || words[at.object + 1] != after_header(python_offset::kType) ||
       words[at.string + 1] != after_header(python_offset::kStringState))
     return std::nullopt;

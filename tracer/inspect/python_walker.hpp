@@ -58,8 +58,8 @@ class PythonWalker {
     return static_cast<int>(word(frame + layout_.frame_instruction) - first_instruction(frame));
   }
 
-  // Stands for the code and the place in it. From 3.11 the instruction pointer alone does that, unless it points into a
-  // thread's copy, whose memory may be reused for other code.
+  // A key for the code object and the place in it. From 3.11 the instruction pointer alone is enough, unless it points
+  // into a thread's copy of the code, whose memory may be reused for other code.
   [[gnu::always_inline]] uint64_t position(uint64_t frame) const {
     if (!layout_.has_frame_objects_only() && layout_.code_copies == 0) return word(frame + layout_.frame_instruction);
     return word(frame + layout_.frame_code) << 16 ^ memory_.template value<uint32_t>(frame + layout_.frame_instruction);
@@ -122,7 +122,7 @@ class PythonWalker {
   }
 
   static size_t continuation_bytes(uint32_t point) {
-    // Python stands for a path's undecodable bytes with these surrogates.
+    // Python represents a path's undecodable bytes by these surrogates.
     const bool is_raw_byte = point >= 0xdc80 && point <= 0xdcff;
     if (point < 0x80 || is_raw_byte) return 0;
     if (point < 0x800) return 1;

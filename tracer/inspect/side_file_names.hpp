@@ -1,4 +1,4 @@
-// What the files are called in which `gputrace run` keeps what it saw of a process, beside its trace.
+// The names of the files, beside a process's trace, in which `gputrace run` keeps what it saw of that process.
 #pragma once
 
 #include "tracer/format/text.hpp"

@@ -38,7 +38,8 @@ inline std::string_view read_small_file(const char* path, std::span<char> buffer
   return {buffer.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))};
 }
 
-// glibc's own stat functions are younger than 2.28. With an empty name, it describes `folder` itself.
+// glibc exports fstatat only from 2.33, and the shim needs just 2.28. With an empty name, this describes `folder`
+// itself.
 inline bool status_at(int folder, const char* name, struct stat& status) {
   return syscall(SYS_newfstatat, folder, name, &status, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) == 0;
 }

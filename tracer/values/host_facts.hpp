@@ -1,4 +1,5 @@
-// What a host tells anybody about itself and its GPUs. Traces hold these as they are, so no field may move.
+// Facts about a host and its GPUs that can be read without privileges. Traces hold these structs as they are, so no
+// field may move.
 #pragma once
 
 #include <cstdint>
@@ -22,13 +23,13 @@ enum HostFeature : uint32_t {
   kIsWsl = 16,
 };
 
-// One look at what a process may use up.
+// One sample of the resources that a process may exhaust.
 struct HostSample {
   int64_t time_ns = 0;
   uint64_t cgroup = 0;  // Equal for one cgroup of one host; zero if it has no memory controller.
   int64_t memory_limit = kNotKnown;
   int64_t memory_peak = kNotKnown;
-  int64_t cgroup_kills = kNotKnown;  // By the out-of-memory killer, as is the next.
+  int64_t cgroup_kills = kNotKnown;  // This and `host_kills` count kills by the OOM killer.
   int64_t host_kills = kNotKnown;
   int64_t host_memory = kNotKnown;
   Space shared_memory;
@@ -39,7 +40,7 @@ struct HostSample {
   int64_t descriptor_limit = kNotKnown;
   int64_t descriptors = kNotKnown;
   uint32_t features = 0;
-  int32_t child_pid = 0;  // The child whose death was the occasion, if one's was.
+  int32_t child_pid = 0;  // The child whose death triggered this sample, if any.
   int32_t child_signal = 0;
   uint32_t reserved = 0;
 };
@@ -59,7 +60,7 @@ struct Link {
   int32_t times_downed_before = kNotKnown;
 };
 
-// In NVML's order, as are the next.
+// These two enums are in NVML's order.
 enum class Recovery : int8_t { kUnknown = -1, kNone, kResetGpu, kRebootNode, kDrainPeers, kDrainAndReset };
 enum class ComputeMode : int8_t { kUnknown = -1, kDefault, kExclusiveThread, kProhibited, kExclusiveProcess };
 
@@ -78,7 +79,7 @@ struct GpuHealth {
   char pci_bus_id[16]{};
 };
 
-// NVML's bits for the reasons that are not normal under load, as a power cap is.
+// NVML's bits for the slowdown reasons that are abnormal under load. A power cap is normal, and is left out.
 enum SlowdownReason : uint32_t {
   kHardwareSlowdown = 0x8,
   kSoftwareThermal = 0x20,
@@ -102,13 +103,13 @@ struct KernelEvent {
   enum class Access : uint8_t { kNone, kRead, kWrite };
 
   int64_t time_ns = 0;
-  uint64_t address = 0;  // That faulted, if there is an access.
+  uint64_t address = 0;  // The faulting address, if `access` is set.
   int32_t code = 0;
-  int32_t pid = 0;  // As the host numbers it, which a container does not.
+  int32_t pid = 0;  // In the host's pid namespace, not a container's.
   Kind kind = Kind::kXid;
   Gravity gravity = Gravity::kUnstated;
   Access access = Access::kNone;
-  Recovery recovery = Recovery::kUnknown;  // That an Xid 154 asks for.
+  Recovery recovery = Recovery::kUnknown;  // The recovery action that an Xid 154 asks for.
   uint8_t is_from_log = 0;                 // Otherwise from NVML, which gives only the code.
   uint8_t is_undated = 0;                  // A saved log gave no date, so its time is a guess. Never in a trace.
   uint8_t reserved[2]{};

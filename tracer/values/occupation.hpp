@@ -9,7 +9,7 @@ namespace gputrace {
 enum class Occupation : uint32_t {
   kUnknown,
   kBusy,
-  kBlocked,  // On something other than the rest.
+  kBlocked,  // On something that no other value names.
   kSleeping,
   kOnLock,  // Or a condition, a queue or another thread.
   kOnChild,

@@ -12,8 +12,8 @@ struct SourceBlock {
     kLoop,
     kBranch,
     kBranchOnRank,
-    kTry,          // Its handlers go on with what follows it.
-    kSkippingTry,  // One of them leaves the loop's pass, the loop or the function.
+    kTry,          // Its handlers continue with the code after the `try`.
+    kSkippingTry,  // A handler jumps out of the loop pass or the function, or the `try` has an `else`.
     kCleanUp,      // A `finally`, or a handler that ends by raising or exiting.
     kFunction,
   };

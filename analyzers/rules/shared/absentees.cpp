@@ -7,7 +7,7 @@
 namespace gputrace {
 
 Processes departed_absentees(const Analysis& analysis) {
-  // A waiter that was told to stop may take long over it, and that says nothing about who went first.
+  // Ignore waiters that were told to stop: they may be slow to exit, which says nothing about who ended first.
   int64_t waited_until_ns = 0, first_timeout_ns = INT64_MAX;
   for (const auto& [process, wait, waited_ns] : analysis.waits.serious_waits()) {
     if (process->gave_up_ns) first_timeout_ns = std::min(first_timeout_ns, job_time(*process, *process->gave_up_ns));

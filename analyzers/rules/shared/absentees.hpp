@@ -7,17 +7,17 @@
 
 namespace gputrace {
 
-// Those that had ended, or were ended, before anything else went wrong, and were missed. The other absentees were alive
-// while the others waited, for all that is known.
+// The absentees that had ended, or were killed, before anything else went wrong. As far as is known, the other
+// absentees were alive during the wait.
 Processes departed_absentees(const Analysis& analysis);
 
-// With the GPU of its first communicator.
+// The process as a culprit, with the GPU of its first communicator.
 Culprit as_culprit(const Process& process);
 
-// What the stall waits for may be a rank of which there is no evidence.
+// Whether the stall may be waiting for a rank of which there is no evidence.
 bool may_wait_for_untraced(const Analysis& analysis, const Stall& stall);
 
-// Why these ranks and not the others, as a line of evidence. Empty for a clear vote.
+// A line of evidence that says why these ranks are blamed and not the others. Empty for a clear vote.
 std::string describe(const Departure& departure);
 
 // What to do about a SIGKILL that no launcher sent.

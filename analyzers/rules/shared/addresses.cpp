@@ -9,7 +9,7 @@
 namespace gputrace {
 namespace {
 
-// As a link that has only the address.
+// Returns a Link in which only the address is set.
 std::optional<Link> parse_address(std::string_view text) {
   const std::string bare(slice(text, 0, text.find('%')));
   Link link{.address_size = static_cast<uint8_t>(contains(bare, ":") ? 16 : 4)};
@@ -31,7 +31,7 @@ bool is_in_subnet_of(const Link& link, const Link& other) {
 
 bool is_loopback(const Link& link) { return link.address_size == 4 && link.address[0] == 127; }
 
-// Both hosts have an address of their own in one subnet.
+// The process's interface that is in one subnet with a different address of the peer's, or null.
 const Link* shared_network(const Process& process, const HostEvidence& peer) {
   for (const Link& own : process.host_evidence.links) {
     const auto is_neighbour = [&](const Link& other) {
@@ -68,7 +68,7 @@ Peer find_peer(const Job& job, const Process& process, std::string_view address)
     else if (!wanted && !address.empty() && short_name(name) == short_name(address))
       owners.push_back({name});
   }
-  // Every host has a loopback address, and many have Docker's.
+  // An address that several hosts have, such as loopback or Docker's bridge, identifies no peer.
   if (owners.size() != 1) return {};
   owners.front().ranks = partners_on(process, owners.front().host);
   return owners.front();
@@ -145,7 +145,7 @@ void blame_link(const Job& job, const DownedLink& downed, Finding& finding) {
   finding.culprits = {culprit};
   const auto neighbours = std::ranges::count_if(
       job.processes, [&](const auto& other) { return other->host == process.host && !other->members.empty(); });
-  // Nothing says which of a host's ranks uses which port.
+  // The evidence does not say which of a host's ranks uses which port, so blame no rank that did not fail itself.
   if (neighbours > 1 && process.incidents.empty()) finding.culprits.clear();
   if (!uuid.empty()) finding.evidence.push_back(fmt::format("{} runs there on {}", name_of(process), uuid));
   std::erase_if(finding.data, [](const Fact& fact) { return fact.name == "host"; });

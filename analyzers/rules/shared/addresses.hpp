@@ -6,9 +6,9 @@
 namespace gputrace {
 
 struct Peer {
-  std::string host;            // Empty if it is none of the job's.
-  const Link* link = nullptr;  // Its interface with that address.
-  Processes ranks;             // Those there that share a communicator with the process. Any of them may be the one.
+  std::string host;            // Empty if the address belongs to none of the job's hosts.
+  const Link* link = nullptr;  // The host's interface with that address.
+  Processes ranks;  // The ranks on that host that share a communicator with the process. Any may be the peer.
 };
 
 // `address` is numeric, or a host's name.
@@ -26,7 +26,7 @@ std::string interfaces_of(const Process& process);
 
 // A port or an interface that was up when the job began, and has gone down since.
 struct DownedLink {
-  const Process* process;  // One on its host.
+  const Process* process;  // Any process on the link's host.
   const Link* link;
 };
 std::optional<DownedLink> downed_link(const Job& job);

@@ -23,7 +23,7 @@ std::string lower_case(std::string_view text) {
   return lower;
 }
 
-// What word processors, chats and East Asian keyboards make of a mask.
+// Undoes the look-alike characters that word processors, chat programs and East Asian keyboards put in a mask.
 std::string in_ascii(std::string_view text) {
   constexpr std::pair<std::string_view, std::string_view> kLookAlikes[] = {
       {"\u2018", "'"}, {"\u2019", "'"}, {"\u201c", "\""}, {"\u201d", "\""}, {"\u2013", "-"},
@@ -74,7 +74,7 @@ class MaskReader {
     if (contains(plain, "#")) complain("the comment is part of the value");
     if (const size_t dollar = mask.find('$'); dollar != std::string_view::npos) {
       complain("it names a variable that was never expanded");
-      // It stood for at least one GPU.
+      // Keep the `$` as an entry, since the variable stood for at least one GPU.
       mask = slice(mask, 0, dollar + 1);
     }
     if (mask.find_first_of("\"'") != std::string_view::npos) complain("the quotes are part of the value");

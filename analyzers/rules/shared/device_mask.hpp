@@ -11,13 +11,13 @@ namespace gputrace {
 struct MaskReading {
   std::vector<std::string> meant;  // The entries, in the plain form that CUDA reads.
   std::string problem;             // Why CUDA may read it otherwise; empty if it is well formed.
-  bool only_surplus = false;       // The problem is just numbers, at the end, of GPUs that do not exist.
+  bool only_surplus = false;       // The only problem is trailing numbers of GPUs that do not exist.
 };
 
 // `physical` may be empty if the machine's GPUs are unknown.
 MaskReading read_mask(std::string_view mask, const std::vector<Device>& physical);
 
-// Set to hide all GPUs on purpose.
+// Whether the mask hides all GPUs on purpose.
 bool hides_all(std::string_view mask);
 
 }  // namespace gputrace

@@ -23,7 +23,7 @@ const Call* last_free_of(const Process& process, uint64_t address) {
   return found != process.calls.rend() ? &*found : nullptr;
 }
 
-// A process that cleans up after its fault frees blocks that were live when it happened.
+// The allocations that were live at that time, including those that the process freed while cleaning up afterwards.
 std::vector<Allocation> blocks_at(const Process& process, int64_t time_ns) {
   std::vector<Allocation> blocks = process.allocations;
   std::map<uint64_t, Site> made_at;
@@ -94,7 +94,7 @@ HealthChange health_of(const Job& job, const Process& process, const Device& dev
   HealthChange change;
   for (const GpuHealth& health : job.host_of(process).health) {
     if (!is_about(health, device) || health.time_ns > until_ns) continue;
-    // Of the looks before the process began, the last is how it found the GPU.
+    // The baseline is the last reading from before the process started, or else the first reading.
     if (change.after != nullptr && (change.before == nullptr || change.after->time_ns < process.started_ns))
       change.before = change.after;
     change.after = &health;

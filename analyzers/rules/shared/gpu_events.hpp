@@ -6,14 +6,14 @@
 
 namespace gputrace {
 
-// How long after a failure the driver's account of it may come.
+// How long after a failure the driver may log its Xid.
 inline constexpr int64_t kReportingDelay = 10 * kSecond;
 
-// From the process's start until then, oldest first, each once however many saw it.
+// The GPU's events from the process's start to `until_ns`, oldest first, without duplicates.
 std::vector<KernelEvent> events_on(const Job& job, const Process& process, const Device& device, int64_t until_ns);
 
 struct HealthChange {
-  const GpuHealth* before = nullptr;  // Null unless there are two looks.
+  const GpuHealth* before = nullptr;  // Null unless there are two readings.
   const GpuHealth* after = nullptr;
 };
 HealthChange health_of(const Job& job, const Process& process, const Device& device, int64_t until_ns);
@@ -21,8 +21,8 @@ HealthChange health_of(const Job& job, const Process& process, const Device& dev
 // "Xid 79 (it has fallen off the bus)"
 std::string describe(const KernelEvent& event);
 
-// For a kernel's fault: adds the Xids that go with it, and places the address of one among the allocations. Makes the
-// finding less sure where something other than the program may be behind it.
+// For a kernel's fault, adds the matching Xids and finds the faulting address among the allocations. Lowers the
+// confidence if something other than the program may be the cause.
 void add_circumstances_of_fault(const Analysis& analysis, const Failing& failing, Finding& finding);
 
 }  // namespace gputrace

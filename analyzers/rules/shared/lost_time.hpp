@@ -6,7 +6,7 @@
 
 namespace gputrace {
 
-// With all but its summary.
+// Fills in everything but the summary.
 Finding finding_for(const Analysis& analysis, const Loss& loss);
 
 // "up to 93 %"

@@ -5,7 +5,8 @@
 namespace gputrace {
 namespace {
 
-// A framework may refuse by its own limit, with no failing call. Its exception's type says so, and the trace which GPU.
+// A framework may refuse an allocation by its own limit, with no failing CUDA call to name the GPU. So take the GPU on
+// which the process holds the most.
 int fullest_device(const Process& process) {
   std::map<int, uint64_t> bytes;
   for (const Allocation& allocation : process.allocations) {
@@ -19,7 +20,8 @@ int fullest_device(const Process& process) {
 
 void add_holders(const Job& job, const Process& process, const MemoryState& state, MemoryShortage& shortage) {
   std::vector<MemoryState::Holder> holders = state.holders;
-  // Inside a container the driver knows other pids. Ours is then the smallest holder that has at least our allocations.
+  // Inside a container, NVML reports the host's pids. Our process is then taken to be the smallest holder that has at
+  // least our allocations.
   std::sort(holders.begin(), holders.end(), [](const auto& a, const auto& b) { return a.bytes < b.bytes; });
   auto own = std::find_if(holders.begin(), holders.end(),
                           [&](const MemoryState::Holder& holder) { return holder.pid == process.pid; });
@@ -28,7 +30,7 @@ void add_holders(const Job& job, const Process& process, const MemoryState& stat
       return holder.bytes >= shortage.own && holder.bytes - shortage.own < (2ULL << 30);
     });
   }
-  // A process that has allocations is among the holders, however much more the driver charges to it.
+  // If there is only one holder, it must be our process, however much more the driver charges to it.
   if (own == holders.end() && holders.size() == 1 && shortage.own != 0 && holders.front().bytes >= shortage.own)
     own = holders.begin();
   const bool is_listed = own != holders.end();
@@ -42,7 +44,7 @@ void add_holders(const Job& job, const Process& process, const MemoryState& stat
   const uint64_t rest = state.used_bytes - std::min(state.used_bytes, shortage.own);
   const bool rest_is_reserve = is_listed && rest < listed + (uint64_t{1} << 30);
   if (state.used_bytes != 0) shortage.others = rest_is_reserve ? listed : rest;
-  // Of an integrated GPU, NVML knows only what each process holds.
+  // For an integrated GPU, NVML gives no total in use, only what each process holds.
   if (state.used_bytes == 0 && is_listed) shortage.others = listed;
   for (auto holder = holders.rbegin(); holder != holders.rend(); ++holder) {
     const auto relative = std::find_if(job.processes.begin(), job.processes.end(), [&](const auto& other) {
@@ -81,7 +83,7 @@ Facts MemoryShortage::facts(const Process& process) const {
 std::optional<MemoryShortage> memory_shortage(const Job& job, const Failing& failing) {
   const auto& [process, incident] = failing;
   MemoryShortage shortage{};
-  // The same code from a start of CUDA is about addresses on the host.
+  // An out-of-memory error from CUDA's start-up is about the host's address space, not GPU memory.
   if (!process.started && process.provenance.is_traced) return std::nullopt;
   if (!process.provenance.is_traced) {
     const bool says_so =
@@ -130,7 +132,7 @@ std::optional<MemoryShortage> memory_shortage(const Job& job, const Failing& fai
     }
   }
   if (shortage.is_refusal && !shortage.others_matter()) return std::nullopt;
-  // It has given those pieces back by the time of its message.
+  // By the time of its message, the framework has freed the pieces that it got for the failed request.
   const MemoryAccount& account = shortage.account;
   if (!process.provenance.is_traced) {
     shortage.total = account.capacity.value_or(0);

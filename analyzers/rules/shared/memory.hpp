@@ -13,7 +13,7 @@ struct MemoryShortage {
   std::optional<uint64_t> others;
   std::vector<std::string> holders;  // The other processes.
   MemoryAccount account;
-  bool is_refusal = false;  // No request failed: the program found too little free, and would not start.
+  bool is_refusal = false;  // No allocation failed: the program found too little free memory, and refused to start.
 
   bool others_matter() const { return others.value_or(0) > total / 10; }
   // "this process holds 16 GiB of its 32 GiB, and another process 15.6 GiB"

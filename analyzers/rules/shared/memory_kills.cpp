@@ -11,11 +11,11 @@ constexpr int64_t kDying = 30 * kSecond;
 struct Death {
   int pid;
   uint64_t cgroup;
-  int64_t alive_ns;                // It still lived then.
-  std::optional<int64_t> seen_ns;  // When its parent saw it.
+  int64_t alive_ns;                // The last time that it is known to have been alive.
+  std::optional<int64_t> seen_ns;  // When its parent saw it end.
 };
 
-// Consecutive readings of one counter: the cgroup's, or with zero the host's.
+// The samples that hold one OOM-kill counter: that of the cgroup, or that of the host if `cgroup` is zero.
 std::vector<const HostSample*> readings(const HostEvidence& host, uint64_t cgroup) {
   std::vector<const HostSample*> found;
   for (const HostSample& sample : host.samples) {
@@ -35,7 +35,7 @@ std::optional<MemoryKill> rise_at(const std::vector<const HostSample*>& samples,
     const HostSample &before = *samples[i - 1], &after = *samples[i];
     const bool is_too_early = after.time_ns < std::max(death.alive_ns, death.seen_ns.value_or(0) - kDying);
     const bool is_too_late = before.time_ns > death.seen_ns.value_or(INT64_MAX);
-    // A kill that was seen as another child's death is not this one's too.
+    // A kill that is already matched with another child's death cannot explain this one too.
     const bool is_anothers = after.child_pid != 0 && after.child_pid != death.pid &&
                              after.*counter - before.*counter == 1 &&
                              after.time_ns < death.seen_ns.value_or(0) - kSecond;

@@ -1,4 +1,4 @@
-// Whether the kernel's out-of-memory killer was behind a death. Its counters name nobody, so this goes by time.
+// Decides whether the kernel's OOM killer caused a death. Its counters name no process, so kills are matched by time.
 #pragma once
 
 #include "analyzers/rules/rule.hpp"
@@ -6,7 +6,7 @@
 namespace gputrace {
 
 struct MemoryKill {
-  HostSample sample;  // The first that shows it.
+  HostSample sample;  // The first sample that shows the kill.
   int64_t count;
   bool is_of_cgroup;  // Otherwise only the whole host's counter or log shows it.
   bool is_certain;
@@ -14,10 +14,10 @@ struct MemoryKill {
 
 // For the process itself, which a SIGKILL ended or which vanished.
 std::optional<MemoryKill> memory_kill_of(const Job& job, const Process& process);
-// For the child whose death was the occasion of this sample of its parent's.
+// For a child of `parent`. `death` is the sample that the parent took when it saw the child end.
 std::optional<MemoryKill> memory_kill_of_child(const Job& job, const Process& parent, const HostSample& death);
 
-// Its cgroup's counter was read before and after its death, and had not risen.
+// Whether the cgroup's OOM-kill counter was read before and after the process's death, and had not risen.
 bool was_spared_by_memory_killer(const Job& job, const Process& process);
 
 }  // namespace gputrace

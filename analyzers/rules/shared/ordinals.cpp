@@ -3,7 +3,8 @@
 namespace gputrace {
 namespace {
 
-// The framework checked for itself. Its complaint must be about devices, and its frames must hold the number.
+// For an ordinal that the framework rejected without calling CUDA. The message must be about devices, and a variable in
+// the traceback must hold the ordinal.
 std::optional<BadOrdinal> refused_by_framework(const Process& process, const Exception& exception) {
   const int count = process.device_count();
   if (!exception.means(Meaning::kAboutDevices)) return std::nullopt;

@@ -127,7 +127,8 @@ std::optional<Reason> uneven_loop(const Analysis& analysis, const View& odd, con
   return std::nullopt;
 }
 
-// How many collectives lay between a call like `first` and the next like `second`, when both were last made in turn.
+// How many collectives lay between a call like `first` and the next call like `second`, the last time that the rank
+// made both.
 std::optional<uint64_t> distance_in_earlier_steps(const View& first, const View& second) {
   constexpr uint64_t kMostSearched = 4096;
   const std::string from = first.call(), to = second.call();
@@ -209,7 +210,7 @@ void explain_early_end(const Analysis& analysis, const Processes& behind, const 
     return adopt(std::move(*reason), finding);
   }
   finding.evidence_lacking = gap_of_caught_exceptions(first);
-  // One that still waits is in a step that it has not finished.
+  // A rank that still waits has not finished its current step.
   const Call* last = other.last_call();
   const auto done = step_of(other, last != nullptr ? last->site : Site{}, kAtTheEnd);
   if (!done || first.steps.basis != other.steps.basis) return;

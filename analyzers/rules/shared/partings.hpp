@@ -5,8 +5,8 @@
 
 namespace gputrace {
 
-// Where the reason is known, it becomes the finding's summary, place and fix, and the summary so far its first
-// evidence. `odd` is the side that is accused, if any is. Both sides' first members must still hold that collective.
+// If the reason is known, it becomes the finding's summary, place and fix, and the old summary becomes the first
+// evidence. `odd` is the accused side, if there is one. The first member of each side must still have that collective.
 void explain_parting(const Analysis& analysis, const Members& odd, const Members& usual, uint64_t sequence,
                      Finding& finding);
 

@@ -1,4 +1,4 @@
-// A kernel's fault comes to light at some later call. These find the launches that may have caused it.
+// A kernel's fault is reported by some later call. These functions find the launches that may have caused it.
 #pragma once
 
 #include "analyzers/blame/departure.hpp"
@@ -9,7 +9,7 @@ namespace gputrace {
 // The launches on the failing call's GPU that had not been seen to finish by then, oldest first.
 std::vector<const Call*> suspect_launches(const Process& process, const Call& failed);
 
-// Adds a table of them, one row for each kernel and line, and their facts.
+// Adds a table of the suspects, one row for each kernel and line, and their facts.
 void list_suspects(const Analysis& analysis, const Process& process, const std::vector<const Call*>& suspects,
                    Finding& finding);
 

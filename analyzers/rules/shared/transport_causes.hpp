@@ -1,4 +1,4 @@
-// What each of NCCL's complaints about its transport comes down to, and what helps.
+// The cause and the fix for each of NCCL's transport errors.
 #pragma once
 
 #include "analyzers/model/finding.hpp"
@@ -11,8 +11,8 @@ struct TransportCause {
   Action action;
   std::string_view what;
   std::string_view fix;
-  bool is_local = true;       // It lies with the host that reports it.
-  bool is_aftermath = false;  // It follows from some other failure.
+  bool is_local = true;       // The cause is on the host that reports the error.
+  bool is_aftermath = false;  // The error follows from some other failure.
 };
 
 const TransportCause& transport_cause(const Incident& incident);

@@ -42,7 +42,7 @@ std::optional<Shortfall> shortfall_of(const Job& job, const Process& process) {
 
 std::optional<Finding> unstarted_ranks(const Analysis& analysis) {
   const Job& job = analysis.job;
-  // Ranks that have met were all started.
+  // If an incomplete communicator was created successfully, its other ranks did start, and only lack traces.
   const bool has_met = std::ranges::any_of(job.communicators, [](const Communicator& communicator) {
     return communicator.members.front()->created_ns != 0 && !communicator.complete();
   });

@@ -171,7 +171,8 @@ class DumpReader {
     std::get<0>(last_call_) = UINT32_MAX;
   }
 
-  // A dump of only the active entries keeps such operations for ever, without the entry that ended them.
+  // A dump of only the active entries lacks the entry that ends a coalesced call, whose operations then look unfinished
+  // for ever. So mark them finished if their group's status is idle.
   void finish_by_statuses() {
     for (Entry& entry : dump_.entries) {
       const auto status = dump_.statuses.find(dump_.groups[entry.group].local_id);
@@ -196,7 +197,7 @@ class DumpReader {
     return total;
   }
 
-  // As NCCL counts it, from the side that must be the same on all ranks.
+  // Sets the size as NCCL counts it, from the input or the output, whichever must be the same on all ranks.
   void set_size(const Fields& fields, const Recording::Group& group, Operation& operation) const {
     using enum OperationKind;
     if (operation.kind == kAllToAll) return;

@@ -9,14 +9,14 @@ namespace {
 // Hosts' clocks are trusted this far.
 constexpr int64_t kSkew = 60 * kSecond;
 
-// A rank that had stopped so long before would have made the others time out sooner.
+// Whether the dump ended so long before the newest that, in the same job, the other ranks would have timed out sooner.
 bool ended_long_before(const Recording& dump, const Recording& newest) {
   if (dump.entries.empty()) return false;
   const int64_t timeout_ns = std::max(dump.entries.back().timeout_ns, newest.entries.back().timeout_ns);
   return dump.last_call_ns() + 2 * timeout_ns + kSkew < newest.last_call_ns();
 }
 
-// No rank gets through an all_reduce before the others have called it.
+// No rank finishes an all_reduce before the others have called it, so a dump that shows this is from another job.
 bool finished_a_call_too_soon(const Recording& dump, const Recording& newest) {
   const auto done = std::find_if(dump.entries.rbegin(), dump.entries.rend(), [](const Recording::Entry& entry) {
     return entry.operation.progress == Progress::kFinished && entry.operation.kind == OperationKind::kAllReduce &&
@@ -24,7 +24,7 @@ bool finished_a_call_too_soon(const Recording& dump, const Recording& newest) {
   });
   if (done == dump.entries.rend()) return false;
   const Recording::Group& group = dump.groups[done->group];
-  // It was over when its timeout had passed, and when the dump was written.
+  // The call had ended by its timeout at the latest, and also by the time that the dump was written.
   int64_t over_ns = done->operation.called_ns + done->timeout_ns + kSkew;
   if (dump.written_ns + kSecond > dump.last_call_ns()) over_ns = std::min(over_ns, dump.written_ns + 2 * kSecond);
   return std::ranges::any_of(newest.entries, [&](const Recording::Entry& entry) {

@@ -134,7 +134,7 @@ class Unpickler {
     return number;
   }
 
-  // Of a longer one, as a thread's id may be, the low bytes do.
+  // An integer of more than 64 bits, as a thread's id may be, is cut to its low bytes.
   int64_t long_integer() {
     const std::string_view bytes = take(read<uint8_t>());
     int64_t number = !bytes.empty() && (bytes.back() & 0x80) != 0 ? -1 : 0;

@@ -27,7 +27,7 @@ struct Plain {
     return value;
   }
   bool is_container() const { return kind == Kind::kList || kind == Kind::kDictionary; }
-  // Empty if it is none.
+  // Empty if the value is not a text.
   std::string_view text() const { return kind == Kind::kText ? std::string_view(letters, size) : ""; }
   // JSON dumps write some numbers as texts.
   int64_t number(int64_t otherwise = 0) const;
@@ -35,7 +35,7 @@ struct Plain {
 
 class PlainData {
  public:
-  // These two throw InputError, which says what is wrong. A pickle's texts stay in its bytes.
+  // These two throw InputError, which says what is wrong. A pickle's texts point into `bytes`.
   static PlainData from_pickle(std::string_view bytes);
   static PlainData from_json(std::string_view text);
 

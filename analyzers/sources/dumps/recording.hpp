@@ -1,4 +1,5 @@
-// What PyTorch says of one rank's collectives: all the latest in a Flight Recorder dump, or one in a watchdog's lines.
+// What PyTorch reports of one rank's collectives: the latest ones in a Flight Recorder dump, or one in a watchdog's
+// lines.
 #pragma once
 
 #include <mutex>
@@ -25,9 +26,9 @@ struct Recording {
   struct Entry {
     Operation operation;  // A transfer's sequence is the number of collectives before it.
     uint32_t group = 0;
-    bool is_understood = true;     // Otherwise it only counts.
-    bool joins_previous = false;   // They were coalesced.
-    bool is_only_retired = false;  // Its end was not seen, but it is no longer watched.
+    bool is_understood = true;     // If false, the entry is only counted.
+    bool joins_previous = false;   // It was coalesced with the previous entry.
+    bool is_only_retired = false;  // It was not seen to complete, but PyTorch no longer watches it.
     int64_t record = 0;
     int64_t timeout_ns = 0;
   };
@@ -67,7 +68,8 @@ class RankLists {
 // Reads a pickle or JSON. The rank is the last number in the file's name. Throws InputError.
 Recording read_dump(const std::string& path, std::string_view bytes, RankLists& lists);
 
-// Jobs that share a home overwrite each other's dumps. Removes and names those that are not of the newest one's job.
+// Jobs that share a home folder overwrite each other's dumps. Removes the dumps that are not from the same job as the
+// newest, and returns their names.
 std::vector<std::string> remove_left_overs(std::vector<Recording>& dumps);
 
 }  // namespace gputrace

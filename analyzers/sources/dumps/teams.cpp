@@ -18,7 +18,7 @@ struct Party {
   std::optional<size_t> group;  // In its recording, if that has entries or a status for it.
   std::vector<Entry*> entries = {};
   Member member = {};
-  uint64_t finished = 0;  // It is through all collectives up to this one.
+  uint64_t finished = 0;  // The rank has finished all collectives up to this one.
 
   const Recording& recording() const { return *owner->recording; }
   int64_t local_id() const { return group ? recording().groups[*group].local_id : -1; }
@@ -49,8 +49,8 @@ void count_own_calls(Party& party) {
   party.finished = std::clamp<int64_t>(status->completed, 0, static_cast<int64_t>(member.collective_count));
 }
 
-// A status is filed under a number that is local to its process, and only entries tie that to a group. But ranks that
-// use the same numbers have made their groups in the same order.
+// A group's status is keyed by an id that is local to its process, and only entries tie that id to the group. Ranks
+// with the same set of ids created their groups in the same order, so a peer's id can be used.
 std::optional<uint64_t> count_by_status(const Party& party, const Party& peer) {
   const Status *own = party.status(peer.local_id()), *its = peer.status(peer.local_id());
   const auto key = [](const auto& entry) { return entry.first; };
@@ -66,7 +66,8 @@ std::optional<uint64_t> count_by_status(const Party& party, const Party& peer) {
                                     : std::nullopt;
 }
 
-// Of a dump without entries on the group, because they were overwritten or only the active ones were written.
+// Infers the count of collectives for a dump with no entries on the group, because they were overwritten or only active
+// ones were written.
 void infer_count(Party& party, std::span<const Party> peers, uint64_t furthest_finished) {
   constexpr size_t kMostAsked = 8;
   std::optional<uint64_t> count = party.recording().is_whole ? std::optional<uint64_t>(0) : std::nullopt;
@@ -81,7 +82,7 @@ uint64_t first_unfinished(const Party& party) {
   return found != party.entries.end() ? std::max<uint64_t>((*found)->operation.sequence, 1) : UINT64_MAX;
 }
 
-// Gloo retires a call that has timed out, as it does one that is over.
+// Gloo retires a call that timed out just like one that completed, so reopen those that some rank never called.
 void reopen_unanswered(Team& team) {
   uint64_t called_by_all = UINT64_MAX;
   for (const Party& party : team.parties) called_by_all = std::min(called_by_all, party.member.collective_count);
@@ -114,7 +115,8 @@ void list_operations(Party& party, bool all_are_whole) {
   if (!party.entries.empty()) member.began_ns = party.entries.front()->operation.called_ns;
 }
 
-// A rank that lists only what is unfinished has finished the rest, which tells of those who are still in it.
+// A dump that lists only unfinished collectives has finished the others. Adding those shows that the ranks still in
+// them are not waiting for this one.
 void add_unlisted(Team& team) {
   std::map<uint64_t, Operation> unfinished;
   for (const Party& party : team.parties) {
@@ -143,7 +145,7 @@ void align_with(const Member& traced, Party& party) {
     if (agrees)
       std::tie(operation.root, operation.reduction, operation.count, operation.type) =
           std::tie(same->root, same->reduction, same->count, same->type);
-    // PyTorch and NCCL may count differently, as where one call of the first makes several of the second.
+    // PyTorch and NCCL may count differently, as when one PyTorch call makes several NCCL calls.
     if (same != nullptr && !agrees && operation.progress == Progress::kFinished)
       party.owner->process->provenance.counts_operations = false;
   }
@@ -213,7 +215,7 @@ class Teams {
     }
   }
 
-  // Of a group whose ranks are not listed, the size is known only once every rank of the job has been heard.
+  // If a group's ranks are not listed, its size is known only if there is evidence from every rank of the job.
   int size_of(const Team& team) const {
     if (team.group.ranks) return static_cast<int>(team.group.ranks->size());
     const auto was_heard = [&](int rank) {
@@ -226,7 +228,7 @@ class Teams {
     return size > 1 && std::ranges::all_of(*world_, was_heard) ? size : 0;
   }
 
-  // Of several communicators with these ranks, the one that has come about as far.
+  // Of several traced communicators with these ranks, the one with the nearest count of collectives.
   const Member* traced_member(const Team& team) const {
     const auto count = static_cast<int64_t>(team.parties.front().member.collective_count);
     const auto distance = [&](const Member& one) {

@@ -1,4 +1,4 @@
-// A dump does not say what its host was doing. Its watchdog, though, waits for each unfinished operation.
+// A dump does not say what the rank's threads were doing, but its watchdog waits for each unfinished operation.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -61,7 +61,7 @@ const Entry* add_batches(const RecordedRank& rank) {
   return oldest;
 }
 
-// A file that was copied has lost its time. But dumps are mostly written when a timeout has passed.
+// A copied file has lost its time of writing. Then assume the whole timeout, after which most dumps are written.
 int64_t length_of_wait(const Recording& recording, const Entry& oldest) {
   const int64_t until_written_ns = recording.written_ns - oldest.operation.called_ns;
   return until_written_ns < -kSecond ? oldest.timeout_ns : std::clamp<int64_t>(until_written_ns, 0, oldest.timeout_ns);
@@ -86,14 +86,15 @@ void add_recorded_waits(std::span<const RecordedRank> ranks) {
               .since_ns = operation.called_ns,
               .seen_ns = operation.called_ns + length_ns,
               .is_open = false};
-    // If others are through its oldest, then its own GPU has stopped, and what is queued behind says nothing.
+    // If other ranks have finished this rank's oldest unfinished collective, its own GPU has stopped, and the
+    // operations queued behind do not matter.
     const bool has_stopped = !is_transfer(operation.kind) &&
                              operation.sequence <= settled[process.member(rank.member_ids[oldest->group])->identity];
     for (size_t i = 1; has_stopped && i < process.batches.size(); ++i) process.batches[i].behind = {0};
     if (!process.batches.empty()) wait.batches = {has_stopped ? 0 : process.batches.size() - 1};
     process.waits.push_back(wait);
     process.last_seen_ns = std::max(process.last_seen_ns, wait.seen_ns);
-    // A file's time is a little coarse.
+    // A file's time is coarse, so 95 % of the timeout is enough.
     if (length_ns >= oldest->timeout_ns / 20 * 19 && process.exceptions.empty()) process.gave_up_ns = wait.seen_ns;
   }
 }

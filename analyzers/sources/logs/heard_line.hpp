@@ -1,4 +1,4 @@
-// One line of a log, as the readers of each writer's lines get it.
+// One line of a log, as it is passed to the readers for NCCL, the watchdog, launchers and the kernel.
 #pragma once
 
 #include "analyzers/sources/logs/log.hpp"
@@ -14,10 +14,10 @@ struct HeardLine {
   std::string_view whole;
   Prefixed parts;
 
-  // That of its prefixes, or else the given one. Either is made if it is new.
+  // The voice that the line's prefixes name, or that of the given speaker. It is created if it is new.
   Voice& voice() const { return voice_of(parts.speaker); }
   Voice& voice_of(const SpeakerOf<std::string_view>& speaker) const;
-  // Makes it something that can be cited, and notes its time.
+  // Returns a copy of the line that can be cited, and records its timestamp.
   Said said() const;
 };
 
@@ -31,7 +31,7 @@ Item& keep_latest(Logs& logs, Items& items, Item item, size_t most, size_t bytes
   return items.emplace_back(std::move(item));
 }
 
-// Each returns whether the match is one of its own, and means what it seemed to.
+// Each returns whether it handles this kind of match, and the line really is what the match suggests.
 bool read_watchdog_line(const HeardLine& line, const Match& match);
 bool read_launcher_line(const HeardLine& line, const Match& match);
 bool read_nccl_line(const HeardLine& line, const Match& match);

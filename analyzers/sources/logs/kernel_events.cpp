@@ -30,7 +30,7 @@ bool may_have_met_memory_killer(const Process& process) {
   return (was_killed && !process.signal_from_parent) || has_exception(process, {Meaning::kChildDied});
 }
 
-// When it got an error that a GPU's failure can give.
+// When the process first got an error that a failing GPU can cause.
 std::optional<int64_t> gpu_error_of(const Process& process) {
   for (const Call& call : process.calls) {
     if (call.failed_for_good()) return call.begin_ns;
@@ -74,14 +74,14 @@ class Joiner {
                 });
   }
 
-  // Returns whether it concerns the job.
+  // Attaches the event to a process. Returns whether the event concerns the job.
   bool join(const LoggedKernelEvent& logged) {
     const bool is_kill = logged.event.kind == KernelEvent::Kind::kMemoryKill;
     if (is_alone_) return is_kill ? add_victim(logged) : add_stand_in(logged);
     if (Process* process = owner_by_pid(logged)) return give(logged, *process, true);
     if (!may_be_in_time(logged)) return false;
     if (is_kill) {
-      // A container has other pids than its host, and a loader's worker is not its rank.
+      // The pid may not match: a container has other pids than its host, and the victim may be a DataLoader worker.
       const auto is_there = [&](const Process* one) { return is_on_host(logged, *one); };
       return std::ranges::count_if(killed_, is_there) == 1 &&
              give(logged, **std::ranges::find_if(killed_, is_there), false);
@@ -119,7 +119,7 @@ class Joiner {
     return nullptr;
   }
 
-  // The hosts of a cluster have their GPUs at the same addresses.
+  // The hosts of a cluster have their GPUs at the same PCI addresses, so an address alone may not identify a process.
   Process* owner_by_gpu(const LoggedKernelEvent& logged) const {
     const std::string_view address = field_text(logged.event.pci_bus_id);
     const bool is_of_switch = logged.event.kind == KernelEvent::Kind::kSwitchXid;
@@ -200,7 +200,7 @@ class Joiner {
     }
     process->pid = std::max(process->pid, logged.event.pid);
     process->host_evidence.events.push_back(logged.event);
-    // Beside a job it stands for the start of the trouble.
+    // If there is also a job, date the event before everything else, as the start of the trouble.
     process->host_evidence.events.back().time_ns = is_alone_ ? process->last_seen_ns : 1;
     return true;
   }
@@ -213,7 +213,7 @@ class Joiner {
   std::map<std::pair<const LogFile*, std::string>, Process*> stand_ins_;
   int64_t last_ns_ = 0, first_wait_ns_ = INT64_MAX;
   bool is_traced_ = false, is_dated_ = false, has_lost_contact_ = false;
-  bool is_alone_;  // Nothing else tells of a failed job.
+  bool is_alone_;  // The kernel's log is the only evidence of a failure.
 };
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 namespace gputrace {
 
-// Gives each event to its process. Where there is none, one is added that stands for whoever it was.
+// Attaches each event to its process. If that process is unknown, a stand-in is added for it.
 void add_kernel_events(const Logs& logs, int64_t shift_ns, std::vector<std::unique_ptr<Process>>& processes,
                        std::vector<Gap>& gaps);
 

@@ -30,7 +30,7 @@ void add_event(const HeardLine& line, KernelEvent event, std::string_view progra
                          other.code == event.code && other.pid == event.pid && other.recovery == event.recovery &&
                          other.gravity == event.gravity && field_text(other.pci_bus_id) == field_text(event.pci_bus_id);
     if (!is_same || event.time_ns - other.time_ns > 10 * kSecond) continue;
-    // Of an Xid 13's lines, this one says what happened.
+    // Of the lines of an Xid 13, the "Warp Exception" line says what happened.
     if (contains(logged.at.text, "Warp Exception") && !contains(earlier->at.text, "Warp Exception"))
       earlier->at = logged.at;
     return;
@@ -39,7 +39,7 @@ void add_event(const HeardLine& line, KernelEvent event, std::string_view progra
   keep_latest(line.logs, events, std::move(logged), kMostEvents, bytes);
 }
 
-// In the words that the shim's reader knows.
+// Builds the event from the kernel's own wording, so that parse_kernel_message can be reused.
 KernelEvent gone_at(std::string_view address) {
   return parse_kernel_message(fmt::format("NVRM: GPU at {} has fallen off the bus", address)).value_or(KernelEvent{});
 }
@@ -50,10 +50,10 @@ bool read_kernel_line(const HeardLine& line, const Match& match) {
   switch (match.kind) {
     case LogLine::kKernelMessage: {
       std::optional<KernelEvent> event = parse_kernel_message(line.whole);
-      // The line of the cause may have scrolled away. It has ended this process's work, so it was fatal.
+      // The line of the earlier Xid may have scrolled away. That Xid ended this process's work, so it was fatal.
       if (const auto cause = find_wording("caused by previous Xid {#code}", line.whole); cause && event)
         std::tie(event->code, event->gravity) = std::pair(cause->small_number("code"), KernelEvent::Gravity::kFatal);
-      // Job scripts kill processes too, and say so.
+      // Job scripts also print that they killed a process, so look for the OOM killer's own words.
       const bool is_kernels = contains(line.whole, "ut of memory") || contains(line.whole, "total-vm");
       if (!event || (event->kind == KernelEvent::Kind::kMemoryKill && !is_kernels)) return false;
       add_event(line, *event, match.text("name"));

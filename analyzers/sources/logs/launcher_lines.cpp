@@ -39,7 +39,8 @@ void read_worker_end(const HeardLine& line, const Match& match) {
                 .host = std::string(slice(match.text("host"), 0, kLongestName))};
   set_status(match, end);
   stream.has_launcher |= end.host.empty();
-  // Several nodes may write to one file, but each names another worker than before only after a restart.
+  // Several nodes may report failures in one file. A second failure means a restart only if the job made progress after
+  // the first.
   const bool is_again = end.local_rank >= 0 && std::ranges::any_of(stream.ends, [&](const WorkerEnd& earlier) {
                           return earlier.at.line == stream.failed_at_line && earlier.at.output_after().progress != 0;
                         });
@@ -125,7 +126,7 @@ bool read_launcher_line(const HeardLine& line, const Match& match) {
       return true;
     case LogLine::kLauncherStopped:
     case LogLine::kCancelled:
-      // Only the scheduler knows why.
+      // Prefer a line with "DUE TO", since only that says why the job was cancelled.
       if (!line.logs.stop || (contains(match.text("why"), "DUE") && !contains(line.logs.stop->text, "DUE")))
         line.logs.stop = line.said();
       return true;

@@ -67,7 +67,8 @@ class Splitter {
   std::string begun_, plain_;
 };
 
-// As PowerShell redirects. Blocks have an even length, so at worst one splits a letter that no wording has.
+// PowerShell redirects output as UTF-16. Blocks have an even length, so at worst one splits a surrogate pair, which no
+// wording contains.
 std::string from_utf16(std::string_view block, const char* encoding) {
   std::string text(block.size() * 2, '\0');
   char *from = const_cast<char*>(block.data()), *to = text.data();

@@ -17,7 +17,7 @@
 namespace gputrace {
 namespace {
 
-// For so many lines after one that tells of trouble, each is looked at closely.
+// After a line that shows trouble, this many lines are parsed in full.
 constexpr uint64_t kCloseLook = 300;
 constexpr size_t kLongestQuote = 400, kLongestKnownPrefix = 48, kMostStamps = 1 << 12;
 
@@ -67,7 +67,7 @@ class Reader {
     return *(stream = &logs_.streams.emplace_back(Stream{&file_, {std::string(origin.label), origin.task}}));
   }
 
-  // `match` is the first in the text, if that is known already.
+  // `match` is the first match in the text, if the caller has already found it.
   void take_closely(uint64_t number, std::string_view text, std::optional<Match> match = std::nullopt) {
     constexpr int kMostTries = 8;
     Prefixed parts = split_prefixes(text);
@@ -76,7 +76,7 @@ class Reader {
       match->start -= prefix;
     else
       match = next_match(parts.text);
-    // What looks like a label may be the start of anything, so it makes no stream by itself.
+    // Any text may look like a label, so a new stream is created only for a line that also matches a wording.
     const auto known = streams_.find({std::string(parts.origin.label), parts.origin.task});
     if (!match && known == streams_.end()) return count_output(parts.text);
     const HeardLine line{logs_,  file_, known != streams_.end() ? *known->second : stream_of(parts.origin),
@@ -111,7 +111,7 @@ class Reader {
     if (shows_progress(text)) ++file_.output.progress;
   }
 
-  // A terminal breaks a line anywhere, and an editor in place of a space.
+  // Tries to join a wrapped line to its start. A terminal wraps anywhere, while an editor replaces a space.
   bool take_wrapped(std::string_view line) {
     constexpr uint64_t kLongest = 1024;
     const std::string start = std::exchange(wrapped_, "");
@@ -123,7 +123,7 @@ class Reader {
       take_closely(wrapped_at_, joined);
       return true;
     }
-    // In a line of three parts, a space was lost if the first ends in a comma.
+    // The line may wrap again. If the first part ends in a comma, a space was lost after it.
     if (start.size() < kLongest && !next_match(line))
       wrapped_ =
           start + (start.ends_with(',') && !line.starts_with(' ') ? " " : "") + std::string(slice(line, 0, kLongest));
@@ -185,7 +185,7 @@ Said HeardLine::said() const {
   const int64_t latest_ns = file.stamps.empty() ? file.written_ns : file.stamps.back().second + kHalfAYear;
   if (const std::optional<Stamp> stamp = find_stamp(whole, latest_ns))
     keep_latest(logs, file.stamps, std::pair(number, stamp->time_ns), kMostStamps, 0);
-  // What stands before the words is left out if it is long, as a progress bar is.
+  // A long prefix, such as a progress bar, is left out of the quotation.
   const std::string_view text = whole.size() - parts.text.size() < kLongestKnownPrefix ? whole : parts.text;
   return {&file, number, std::string(slice(text, text.find_first_not_of(' '), kLongestQuote)), file.output};
 }

@@ -1,4 +1,4 @@
-// What logs say, as they say it. Who is who is worked out afterwards, from all of them together.
+// The evidence in logs, as it was printed. Which process printed what is worked out afterwards, from all logs together.
 #pragma once
 
 #include <deque>
@@ -15,18 +15,18 @@ struct LogFile {
   // How much of the program's own output there had been by some line.
   struct Output {
     uint64_t lines = 0;
-    uint64_t progress = 0;  // Lines that tell of work. They are counted only shortly after a failure.
+    uint64_t progress = 0;  // Lines that show progress. They are counted only shortly after a failure.
   };
 
   std::string path;
-  int rank = -1;  // By its path, as is the next.
+  int rank = -1;  // `rank` and `local_rank` come from the file's path.
   int local_rank = -1;
   int64_t written_ns = 0;
   Output output;
   bool is_recognised = false;
   bool is_cut_off = false;
-  bool is_error_file = false;                       // torchrun's, which holds what ended a worker.
-  std::string named_gpu;                            // In the first of a kernel message's lines.
+  bool is_error_file = false;  // torchrun's error.json, which holds what ended a worker.
+  std::string named_gpu;       // The GPU named in the first line of a kernel message of several lines.
   std::deque<std::pair<uint64_t, int64_t>> stamps;  // The latest lines that gave a time.
 };
 
@@ -62,7 +62,7 @@ struct WatchedGroup {
   int member = -1;
   std::optional<Said> timed_out_at;
   std::optional<Said> status_at;
-  std::optional<Operation> operation;  // That timed out, if it is understood.
+  std::optional<Operation> operation;  // The operation that timed out, if it is understood.
   uint64_t sequence = 0;
   int64_t ran_ns = 0;
   int64_t enqueued = -1;
@@ -75,7 +75,7 @@ struct LoggedCommunicator {
   int rank = -1;
   int size = 0;
   uint64_t identity = 0;        // Zero if no line gives it.
-  bool is_from_start = false;   // The log has the line of its making.
+  bool is_from_start = false;   // The log has the line of the communicator's creation.
   bool starts_at_zero = false;  // By the `opCount` of its first line.
   uint64_t count = 0;
   std::deque<Operation> latest;
@@ -91,13 +91,13 @@ struct WorkerEnd {
   std::optional<int> exit_code;
   int signal = 0;
   bool was_stopped = false;  // By its launcher.
-  bool is_of_task = false;   // srun says so, and a task may be a launcher.
+  bool is_of_task = false;   // srun reported it for a task, which may be a launcher.
   bool met_memory_killer = false;
 };
 
 struct Stream;
 
-// The lines that have the same prefixes.
+// The lines that have the same prefixes, and so come from one process.
 struct Voice {
   Stream* stream = nullptr;
   SpeakerOf<std::string> speaker;
@@ -105,7 +105,7 @@ struct Voice {
   std::vector<Said> warnings;        // NCCL's.
   std::optional<Said> timed_out_at;
   int64_t waited_ns = 0;
-  std::optional<Said> stuck_at;  // Its watchdog could not even look.
+  std::optional<Said> stuck_at;  // Where PyTorch reported that the watchdog itself was stuck.
   std::optional<WorkerEnd> crash;
   std::list<WatchedGroup> groups;
   std::map<std::string, LoggedCommunicator, std::less<>> communicators;  // By address.
@@ -120,13 +120,13 @@ struct Stream {
   OriginOf<std::string> origin;
   std::map<SpeakerOf<std::string>, Voice> voices;
   std::deque<WorkerEnd> ends;
-  WatchedGroup* open_stack = nullptr;  // Whose frames are being listed.
+  WatchedGroup* open_stack = nullptr;  // The group whose stack the watchdog is printing.
   std::string program;
   std::string host;           // As its launcher's summary gives it.
-  bool has_launcher = false;  // So its task is no rank.
+  bool has_launcher = false;  // If so, the stream's task number is not a rank.
   bool has_succeeded = false;
   uint64_t failed_at_line = 0;  // Where its launcher last said that a worker had failed.
-  uint64_t attempt_line = 0;    // What stands before it belongs to earlier attempts.
+  uint64_t attempt_line = 0;    // Lines before this one belong to earlier attempts.
 };
 
 struct LoggedKernelEvent {
@@ -149,7 +149,7 @@ struct Logs {
 
   size_t voice_count = 0;
   size_t bytes_kept = 0;
-  // Throws InputError beyond the limit.
+  // Counts bytes against the limit on memory, and throws InputError beyond it.
   void keep(size_t bytes);
 };
 

@@ -10,8 +10,8 @@ struct Part {
   const LoggedCommunicator* communicator;
 };
 
-// A log that begins in the middle of a job would pair different calls. Without the lines of its start, only equally
-// many lines for each member suggest that it does not.
+// In a log that begins in the middle of a job, the ranks' lines would be paired wrongly. So each member needs the line
+// of its creation, or else must start at opCount 0 and have as many lines as the others.
 bool can_be_paired(const std::vector<Part>& parts) {
   const LoggedCommunicator& first = *parts.front().communicator;
   return parts.size() > 1 && std::ssize(parts) <= first.size && std::ranges::all_of(parts, [&](const Part& part) {

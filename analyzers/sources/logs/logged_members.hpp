@@ -10,7 +10,7 @@ struct LoggedMember {
   const Said* last;  // Its last collective.
 };
 
-// For each of the people. Those are left out whose lines cannot be paired with the others' for certain.
+// The members of each person, except those whose lines cannot be paired with the other ranks' for certain.
 std::vector<std::vector<LoggedMember>> logged_members(const People& people);
 
 }  // namespace gputrace

@@ -65,7 +65,7 @@ class Builder {
       const bool is_last = error == person_.fatal_error.back();
       Exception& exception = raise(error->at, error->type, error->message, is_last ? Raised::kUncaught : error->how);
       exception.site.python = process_.stacks.add_python_stack({error->frames.rbegin(), error->frames.rend()});
-      // Their order is that of the chain, whatever their lines.
+      // All exceptions of a chain get the same time, so that they keep the chain's order.
       exception.time_ns = time_of(person_.fatal_error.back()->at);
       if (!is_last) continue;
       cite(error->at, Topic::kFailure);
@@ -139,7 +139,7 @@ class Builder {
     return nullptr;
   }
 
-  // A framework quotes only NCCL's last words, if any, and those are often the end of a cascade.
+  // A framework quotes at most NCCL's last warning, which is often the end of a cascade. So add the first one.
   void add_warning() {
     const Said* warning = first_fatal_warning();
     if (warning == nullptr) return;
@@ -192,7 +192,7 @@ class Builder {
 std::unique_ptr<Process> untraced_process(int rank) {
   auto process = std::make_unique<Process>();
   process->host = kUnnamedHost;
-  // Nothing says which are each other's children.
+  // A log does not show parents and children, so each process gets a pid space of its own.
   process->pid_space = reinterpret_cast<uintptr_t>(process.get());
   process->declared.rank = rank;
   process->called_gpu = true;

@@ -1,4 +1,4 @@
-// Makes processes of the people in the logs.
+// Turns each Person found in the logs into a Process.
 #pragma once
 
 #include "analyzers/sources/dumps/recording.hpp"
@@ -6,13 +6,13 @@
 
 namespace gputrace {
 
-// One of which there is no trace.
+// Creates a process of which there is no trace.
 std::unique_ptr<Process> untraced_process(int rank);
 
 struct LoggedProcess {
   std::unique_ptr<Process> process;
   std::optional<Recording> recording;  // From its watchdog's lines.
-  std::optional<Wait> wait;            // That it gave up, if nothing says for what.
+  std::optional<Wait> wait;            // A wait that timed out, if no line says what it was for.
   std::vector<Member> logged_members;  // From NCCL's lines.
 };
 

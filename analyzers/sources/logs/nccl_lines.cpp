@@ -25,7 +25,7 @@ void read_communicator(const HeardLine& line, Voice& voice, const Match& match) 
   const std::string_view rest = match.text("rest");
   LoggedCommunicator* communicator = contains(rest, "- Init") ? communicator_of(line, voice, match) : nullptr;
   if (communicator == nullptr) return;
-  // An address may be used again.
+  // NCCL may reuse the address of a destroyed communicator, so start afresh.
   *communicator = {.rank = match.small_number("rank"),
                    .size = std::clamp(match.small_number("size"), 0, limits::kRanks),
                    .is_from_start = true};
@@ -47,7 +47,7 @@ void read_collective(const HeardLine& line, Voice& voice, const Match& match) {
   operation->sequence = ++communicator->count;
   operation->count = std::max<int64_t>(match.number("count").value_or(0), 0);
   operation->type = static_cast<uint8_t>(match.small_number("type"));
-  // Each process numbers its own operators, from this one on.
+  // From this value on, operators are user-defined, and each process numbers them in its own way.
   constexpr int kFirstOwnReduction = 5;
   operation->reduction = static_cast<uint8_t>(std::min(match.small_number("reduction"), kFirstOwnReduction));
   operation->root = has_root ? match.small_number("root") : -1;
@@ -60,7 +60,7 @@ void read_collective(const HeardLine& line, Voice& voice, const Match& match) {
   communicator->last.text = slice(line.parts.text, 1, 300);
 }
 
-// The first of a cascade says most. Those that the job got past make room for later ones.
+// Keeps the first warnings of a cascade, which say most. Warnings that were followed by progress are dropped.
 void read_warning(const HeardLine& line, Voice& voice, const Match& match) {
   std::erase_if(voice.warnings, [](const Said& old) { return old.output_after().progress != 0; });
   if (voice.warnings.size() == kMostWarnings || !is_known_nccl_complaint(match.text("message"))) return;
@@ -79,7 +79,7 @@ bool read_nccl_line(const HeardLine& line, const Match& match) {
     return true;
   }
   Voice& voice = line.voice();
-  // Until it has chosen a GPU, a thread is on the first.
+  // NCCL prints its settings before a thread has chosen its GPU, so the device in those lines is just 0.
   if (line.parts.device >= 0 && match.kind != LogLine::kNcclSetting) voice.device = line.parts.device;
   if (match.kind == LogLine::kNcclWarning) read_warning(line, voice, match);
   if (match.kind == LogLine::kNcclCommunicator) read_communicator(line, voice, match);

@@ -20,7 +20,7 @@ bool went_on_after(const Said& said) {
   return said.output_after().progress != 0 || said.output_after().lines > kLongestFarewell;
 }
 
-// The traceback of an exception that was caught starts at its handler.
+// Whether the traceback starts at the top level. That of a caught exception starts at its handler.
 bool reached_the_top(const PrintedError& error) {
   if (error.frames.empty()) return true;
   const std::string_view function = error.frames.front().function;
@@ -35,9 +35,9 @@ std::vector<ErrorChain> chains_of(const Voice& voice) {
   for (const PrintedError& error : voice.errors) {
     chain.push_back(&error);
     if (error.how == Raised::kCause || error.how == Raised::kReported) continue;
-    // A launcher's own says only that a worker has failed.
+    // A launcher's own exception says only that a worker has failed.
     const bool is_launchers = meanings_of_error(error).has(Meaning::kPassedOn) && error.rank < 0;
-    // What is raised on top of these adds nothing.
+    // Exceptions raised after a sticky CUDA error or a child's death add nothing.
     const auto root = std::ranges::find_if(chain, [](const PrintedError* one) {
       return one->how == Raised::kCause &&
              (ends_all_gpu_work(one->message) || meanings_of_error(*one).has(Meaning::kChildDied));
@@ -227,10 +227,10 @@ class Identifier {
     if (ended_badly && after.progress <= kLastSteps && (reached_the_top(error) || after.progress == 0)) return true;
     const bool may_be_fatal = error.how != Raised::kUncaughtInThread ? reached_the_top(error) || after.lines == 0
                                                                      : people_.has_failure || after.lines == 0;
-    // A program that has printed a caught error from its top level may do so again.
+    // If the program has already printed a caught error from its top level, this may be another.
     const bool has_habit = people_.doubtful != nullptr && people_.doubtful->at.file == error.at.file &&
                            !people_.doubtful->frames.empty() && reached_the_top(*people_.doubtful);
-    // A launcher would have told of a failure.
+    // If there is a launcher, it would have reported a fatal error.
     const bool is_unconfirmed = !people_.has_failure && (has_habit || has_launcher_);
     if (may_be_fatal && !went_on_after(error.at) && !is_unconfirmed) return true;
     people_.doubtful = &error;
@@ -249,7 +249,8 @@ class Identifier {
     if (known == nullptr || is_after_restart || has_more_frames) person.fatal_error = std::move(chain);
   }
 
-  // Before a rank joins its group, nothing marks its traceback. The launcher tells which workers failed.
+  // Until a rank joins its process group, its tracebacks have no rank prefix. Assign them to the workers that the
+  // launcher reports as failed.
   void give_away_errors(const Voice& voice, Person& nameless) {
     std::vector<Person*> claimants = workers_[voice.stream];
     const bool any_failed =
@@ -280,7 +281,8 @@ class Identifier {
     for (size_t i = 0; i < chains.size(); ++i) claimants[i]->fatal_error = chains[i];
   }
 
-  // A status that names no rank repeats whatever error there is. A launcher's own error shows at least a failure.
+  // An exit status without a rank is dropped if some error already explains it. A launcher's own error shows at least
+  // that something failed.
   void settle_nameless_ends() {
     const bool has_error = std::ranges::any_of(people_.all, [](const Person& one) { return !one.fatal_error.empty(); });
     bool has_end = false;

@@ -1,4 +1,5 @@
-// Who is who in the logs. One process may speak as "[rank5]", as "node1:123:456", and without any name.
+// Works out which lines belong to which process. One process may print as "[rank5]", as "node1:123:456", and without
+// any prefix.
 #pragma once
 
 #include "analyzers/sources/logs/log.hpp"
@@ -20,22 +21,22 @@ struct Person {
 struct People {
   std::deque<Person> all;
   bool has_failure = false;                // A launcher, a watchdog or PyTorch's hook says so.
-  bool met_memory_killer = false;          // Somebody in the job.
-  bool has_one_unnamed_group = true;       // The watchdog's lines that name none can all be of the default group.
+  bool met_memory_killer = false;          // The OOM killer ended some process of the job.
+  bool has_one_unnamed_group = true;       // All watchdog lines that name no group can be about the default group.
   const PrintedError* doubtful = nullptr;  // The last traceback that may have been caught.
 };
 
 People identify_people(const Logs& logs);
 
-// Whether it belongs to the stream's last attempt, and that did not succeed.
+// Whether the line belongs to the stream's last attempt, and that attempt did not succeed.
 inline bool is_current(const Stream& stream, const Said& said) {
   return said.line >= stream.attempt_line && !stream.has_succeeded;
 }
 
-// Whether it is only what a job says while its scheduler ends it.
+// Whether the line was printed while the scheduler was ending the job.
 bool follows_stop(const Logs& logs, const Said& said);
 
-// "node1" and "node1.example.org" are.
+// Treats "node1" and "node1.example.org" as the same host.
 bool are_one_host(std::string_view one, std::string_view other);
 
 }  // namespace gputrace

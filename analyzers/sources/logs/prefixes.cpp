@@ -49,7 +49,7 @@ class Stripper {
     for (int i = 0; i < kMostPrefixes; ++i) {
       if (!take_stamp() && !take_task() && !take_brackets() && !take_actor() && !take_nccl() && !take_label()) break;
     }
-    // A progress bar, or a prefix of another kind, may stand before it.
+    // A progress bar, or an unknown prefix, may come before the "[rank3]:" tag.
     if (const size_t tag = find_rank_tag(line_.text, 0); tag != std::string_view::npos) {
       line_.speaker.rank = tagged_rank(line_.text.substr(tag));
       const size_t end = line_.text.find(':', tag) + 1;

@@ -15,7 +15,7 @@ struct OriginOf {
   bool operator<(const OriginOf& other) const { return std::tie(label, task) < std::tie(other.label, other.task); }
 };
 
-// As much as a line says.
+// What a line's prefixes say about the process that printed it.
 template <class Text>
 struct SpeakerOf {
   int rank = -1;
@@ -38,7 +38,7 @@ struct Prefixed {
 
 Prefixed split_prefixes(std::string_view line);
 
-// Where a second rank's words begin in the same line; its size if there are none.
+// Where a second rank's output begins within the line, or the line's size if there is none.
 size_t end_of_first_rank(std::string_view line);
 
 }  // namespace gputrace

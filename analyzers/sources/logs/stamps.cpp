@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::string_view kDigits = "0123456789";
 
-// strptime is slow, so it sees only what has a time of day where one of the formats does.
+// strptime is slow, so a format is tried only if the text has a colon at `first_colon`.
 struct Format {
   const char* text;
   size_t first_colon;

@@ -9,7 +9,7 @@ namespace gputrace {
 namespace {
 
 constexpr size_t kMostErrors = 6, kMostFrames = 64, kLongestText = 256;
-// After so many lines of others, a voice is taken to have broken off.
+// After this many lines from other voices, an unfinished traceback is taken to have been cut off.
 constexpr uint64_t kPatience = 5000;
 
 std::string_view trimmed(std::string_view text) {
@@ -37,7 +37,7 @@ bool may_be_exception(std::string_view name) {
          (contains(name, ".") || isupper(static_cast<unsigned char>(name.front())) != 0);
 }
 
-// Such as a logger's level and time. The digits change from line to line.
+// Removes a prefix such as a logger's level and time. Its digits may differ from those in `prefix`.
 std::string_view without_prefix_like(std::string_view text, std::string_view prefix) {
   const auto are_alike = [](unsigned char one, unsigned char other) {
     return one == other || (isdigit(one) != 0 && isdigit(other) != 0);
@@ -46,7 +46,8 @@ std::string_view without_prefix_like(std::string_view text, std::string_view pre
   return has_it ? text.substr(prefix.size()) : text;
 }
 
-// Without a traceback, any program may print "SomeError: ...".
+// Any program may print "SomeError: ..." without a traceback, so such a line counts only if it is about GPUs, ranks or
+// workers.
 bool concerns_us(std::string_view type, std::string_view message) {
   using enum Meaning;
   const Meanings meanings = meanings_of(type, message);
@@ -157,7 +158,7 @@ bool Tracebacks::go_on_in_message(const HeardLine& line, State& state, std::stri
     append_line(errors.back().message, words);
     if (state.is_original && errors.size() > 1) append_line(errors.end()[-2].message, words);
     if (announces_next_line(words) || !state.takes_next_line) errors.back().at.before = line.file.output;
-    // NCCL's own words say more than the line that a framework puts above them.
+    // Cite NCCL's own message, which says more than the framework's line above it.
     if (state.takes_next_line && contains(errors.back().message, "Last error:")) errors.back().at = line.said();
   }
   state.takes_next_line = announces_next_line(words);
@@ -251,7 +252,7 @@ bool Tracebacks::begin(const HeardLine& line, const Match& match) {
       state = {};
       state.error.is_surely_fatal = true;
       const bool is_watchdogs = match.kind == LogLine::kWatchdogError;
-      // The C++ runtime repeats the watchdog's last words without its prefix.
+      // std::terminate prints the watchdog's message again, without the rank's prefix.
       state.is_ignored = is_watchdogs && contains(before, "what():") && line.stream.voices.size() > 1;
       close(line, state, is_watchdogs ? "DistBackendError" : "C++ exception", match.text("message"));
       logging_ = &line.voice();

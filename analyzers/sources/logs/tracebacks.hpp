@@ -7,9 +7,9 @@ namespace gputrace {
 
 class Tracebacks {
  public:
-  // Whether the line belongs to one that its voice has begun.
+  // Whether the line continues a traceback or a message that its voice has begun.
   bool go_on(const HeardLine& line);
-  // Whether the match begins one, or tells of the next.
+  // Whether the match begins a traceback or a message, or announces the next one.
   bool begin(const HeardLine& line, const Match& match);
 
  private:
@@ -20,11 +20,11 @@ class Tracebacks {
     PrintedError error;
     std::string unknown_prefix;
     size_t frame_indent = 0;
-    int unfinished = 0;  // Ranks without prefixes write into each other's.
+    int unfinished = 0;  // Tracebacks begun and not ended. Those of ranks without prefixes can interleave.
     bool is_interleaved = false;
     bool has_heading = false;
     bool is_ignored = false;
-    bool is_original = false;  // It is quoted in the voice's last error.
+    bool is_original = false;  // This traceback is quoted in the voice's last error.
     bool takes_next_line = false;
     // What a line has announced of the next traceback.
     std::optional<Raised> next_how;
@@ -39,7 +39,7 @@ class Tracebacks {
   static void close(const HeardLine& line, State& state, std::string_view type, std::string_view message);
 
   std::map<const Voice*, State> states_;
-  const Voice* logging_ = nullptr;  // Whose message from C++ may go on.
+  const Voice* logging_ = nullptr;  // The voice whose message from C++ may continue on the next line.
 };
 
 }  // namespace gputrace

@@ -25,7 +25,7 @@ Tag tag_in(std::string_view text) {
   return {};
 }
 
-// Before 2.2 a line gives only the member, which in the default group is the rank.
+// Before PyTorch 2.2, a line gives only the rank within the group, which in the default group is the global rank.
 Voice& voice_of(const HeardLine& line, const Tag& tag) {
   SpeakerOf<std::string_view> speaker = line.parts.speaker;
   const bool is_nameless = speaker.rank < 0 && speaker.local_rank < 0 && speaker.pid == 0 && line.file.rank < 0;
@@ -46,7 +46,7 @@ WatchedGroup* group_of(const HeardLine& line, Voice& voice, const Tag& tag) {
   return &voice.groups.emplace_back(WatchedGroup{std::string(tag.group), tag.member});
 }
 
-// As NCCL counts it. The other operations may rightly have different sizes on different ranks.
+// The element count as NCCL has it. Zero for operations whose sizes may rightly differ between ranks.
 uint64_t count_of(OperationKind kind, std::string_view name, const Match& match) {
   using enum OperationKind;
   const bool is_alike = kind == kAllReduce || kind == kBroadcast || kind == kAllGather || kind == kReduceScatter;
@@ -56,7 +56,7 @@ uint64_t count_of(OperationKind kind, std::string_view name, const Match& match)
 
 void read_timeout(const HeardLine& line, const Match& match, Voice& voice, const Tag& tag) {
   const auto sequence = static_cast<uint64_t>(std::max<int64_t>(match.number("sequence").value_or(0), 0));
-  // Old releases report each collective that is queued behind the first too.
+  // Old PyTorch releases also report each collective that is queued behind the first.
   std::erase_if(voice.groups, [&](const WatchedGroup& group) {
     return group.name.empty() && tag.group.empty() && group.member == tag.member && group.sequence > sequence &&
            line.stream.open_stack != &group;
@@ -84,7 +84,7 @@ bool read_watchdog_line(const HeardLine& line, const Match& match) {
       match.kind == LogLine::kWatchdogError)
     return false;
   const Tag tag = tag_in(line.parts.text);
-  // The C++ runtime repeats the watchdog's last words without its prefix.
+  // std::terminate prints the watchdog's message again, without the rank's prefix.
   if (contains(slice(line.parts.text, 0, match.start), "what():") && line.stream.voices.size() > 1) return true;
   Voice& voice = voice_of(line, tag);
   if (match.kind == LogLine::kFailedStack) {

@@ -37,7 +37,7 @@ bool match_at(std::string_view wording, std::string_view line, Match& match) {
   return true;
 }
 
-// Nearly all of a log says nothing to us. So each place in it gets one look-up, of its next few letters.
+// Almost no line of a log matches a wording, so each position in a line costs just one look-up of its next few letters.
 class Index {
  public:
   Index() {

@@ -25,7 +25,7 @@ struct Match {
 
 // The first of log_wordings() that starts at `from` or later.
 std::optional<Match> next_match(std::string_view line, size_t from = 0);
-// The first place where this one starts.
+// The first match of this wording in the line.
 std::optional<Match> find_wording(std::string_view wording, std::string_view line);
 
 }  // namespace gputrace

@@ -43,7 +43,7 @@ function columns(items, layers, full) {
   return stacked.reverse();
 }
 
-// Among a thousand columns one is too thin to find, so it also gets a line.
+// Marks a column with a line, since among a thousand columns one is too thin to find.
 function pointer(share) {
   return shape("line", { class: "pointer", x1: share * CHART_WIDTH, x2: share * CHART_WIDTH, y1: 0, y2: CHART_HEIGHT });
 }
