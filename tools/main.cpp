@@ -17,7 +17,8 @@ namespace gputrace {
 namespace {
 
 void add_choice(CLI::App& command, Choice& choice) {
-  command.add_option("PATH", choice.paths, "Trace files, folders or packs (default: trace.bin)");
+  command.add_option("PATH", choice.paths,
+                     "Trace files, folders or packs (default: trace.bin, or else GPUTRACE_OUTPUT)");
   command.add_option("--run", choice.run, "This run, not the latest")->type_name("ID");
   command
       .add_option_function<int>(
@@ -72,6 +73,8 @@ void add_report(CLI::App& command, int& status) {
   ReportOptions& options = run_with(command, report_command, status);
   add_choice(command, options.choice);
   add_presentation(command, options);
+  command.add_flag_callback(
+      "--all-calls", [&] { options.effort = Effort::kWhole; }, "Read all of each trace, however large the job");
   command.add_flag("--list", options.list, "List the runs that are here");
 }
 
@@ -161,10 +164,11 @@ void add_diff(CLI::App& app, int& status) {
 void add_summary(CLI::App& app, int& status) {
   CLI::App& command = *app.add_subcommand("summary", "Show many runs, and the hosts, GPUs and jobs that keep failing");
   SummaryOptions& options = run_with(command, summary_command, status);
-  command.add_option("FOLDER", options.paths, "Traces and packs, at any depth (default: this folder)");
+  command.add_option("FOLDER", options.paths, "Traces and packs, up to eight levels down (default: this folder)");
   command.add_option("--format", options.format)->check(CLI::IsMember({"text", "json"}));
   command.add_flag("--reports", options.with_reports, "Add the report of each run that did not go well");
   add_outcome(command, options);
+  command.get_option("--output")->description("Write to a file; .json chooses the format");
 }
 
 void add_check(CLI::App& app, int& status) {

@@ -1,6 +1,7 @@
 #include "analyzers/knowledge/activities.hpp"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "tracer/format/text.hpp"
 
@@ -89,16 +90,32 @@ bool is_go_between(std::string_view library) {
          name.starts_with("libgputrace") || name.starts_with("libc.so");
 }
 
+struct FrameMeaning {
+  size_t row;  // The first in kActivities that it matches, or one past the last.
+  bool rests;
+};
+
+// The ranks of a large job have millions of frames between them, but only a few hundred different ones.
+FrameMeaning meaning_of(const Frame& frame) {
+  static thread_local std::unordered_map<std::string, FrameMeaning> known;
+  static thread_local std::string name;
+  name.assign(frame.file).append(":").append(frame.function);
+  const auto [entry, is_new] = known.try_emplace(name);
+  if (is_new) {
+    const auto matches = [](std::string_view part) { return contains(name, part); };
+    const auto* row = std::ranges::find_if(kActivities, matches, [](const auto& one) { return one.first; });
+    entry->second = {static_cast<size_t>(row - std::begin(kActivities)), std::ranges::any_of(kRests, matches)};
+  }
+  return entry->second;
+}
+
 }  // namespace
 
 std::optional<Activity> activity_of(std::span<const Frame> frames) {
-  std::string stack;
-  for (const Frame& frame : frames) stack += frame.file + ':' + frame.function + '\n';
-  for (const auto& [part, activity] : kActivities) {
-    if (contains(stack, part)) return activity;
-  }
-  const std::string_view innermost = slice(stack, 0, stack.find('\n'));
-  if (std::ranges::any_of(kRests, [&](std::string_view part) { return contains(innermost, part); })) return kResting;
+  size_t row = std::size(kActivities);
+  for (const Frame& frame : frames) row = std::min(row, meaning_of(frame).row);
+  if (row < std::size(kActivities)) return kActivities[row].second;
+  if (!frames.empty() && meaning_of(frames.front()).rests) return kResting;
   return std::nullopt;
 }
 

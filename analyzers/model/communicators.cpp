@@ -6,6 +6,10 @@ namespace gputrace {
 namespace {
 
 const Operation* numbered(const std::vector<Operation>& operations, uint64_t sequence) {
+  // The newest ones are numbered without a break.
+  if (const uint64_t age = operations.empty() ? 0 : operations.back().sequence - sequence;
+      age < operations.size() && operations.rbegin()[static_cast<ptrdiff_t>(age)].sequence == sequence)
+    return &operations.rbegin()[static_cast<ptrdiff_t>(age)];
   const auto found = std::ranges::lower_bound(operations, sequence, {}, &Operation::sequence);
   return found != operations.end() && found->sequence == sequence ? &*found : nullptr;
 }

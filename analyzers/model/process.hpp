@@ -64,6 +64,7 @@ struct Provenance {
   bool counts_operations = true;     // Otherwise even the counts are too low.
   bool shows_all_members = true;     // Otherwise long-closed communicators are missing.
   bool counts_caught = false;        // Otherwise a caught exception shows only if its traceback was formatted.
+  bool wants_earlier_calls = false;  // The calls that are known start in the middle of work that may be stuck.
   int64_t all_calls_since_ns = 0;
   int64_t all_exceptions_since_ns = 0;
   std::vector<BlindSpot> blind_spots;

@@ -42,11 +42,25 @@ uint32_t Stacks::add_python_stack(const std::vector<Frame>& frames) {
 }
 
 void Stacks::add_native(uint32_t id, uint32_t caller, uint32_t library, uint64_t address) {
-  native_.push_back({id, caller, library, address});
+  constexpr size_t kMostLibraries = 4096;
+  size_t index = std::ranges::find(library_ids_, library) - library_ids_.begin();
+  if (index == kMostLibraries)
+    index = 0;
+  else if (index == library_ids_.size())
+    library_ids_.push_back(library);
+  native_.push_back({id, caller, address, index});
+}
+
+void Stacks::shrink_to_fit() {
+  texts_.shrink_to_fit();
+  python_.shrink_to_fit();
+  native_.shrink_to_fit();
 }
 
 std::vector<Frame> Stacks::python(uint32_t innermost) const {
+  constexpr size_t kUsualDepth = 24;
   std::vector<Frame> frames;
+  if (innermost != 0) frames.reserve(kUsualDepth);
   for (const PythonEntry* entry = entry_of(python_, innermost); entry != nullptr && frames.size() < kMostFrames;
        entry = caller_of(python_, *entry)) {
     frames.push_back(
@@ -59,7 +73,7 @@ std::vector<NativeFrame> Stacks::native(uint32_t innermost) const {
   std::vector<NativeFrame> frames;
   for (const NativeEntry* entry = entry_of(native_, innermost); entry != nullptr && frames.size() < kMostFrames;
        entry = caller_of(native_, *entry)) {
-    const auto library = libraries.find(entry->library);
+    const auto library = libraries.find(library_ids_[entry->library]);
     frames.push_back({library != libraries.end() ? &library->second : nullptr, entry->address});
   }
   return frames;
@@ -71,7 +85,7 @@ bool Stacks::has_text_with(std::string_view part) const {
 
 std::string_view Stacks::library_of(uint32_t native_frame) const {
   const NativeEntry* entry = entry_of(native_, native_frame);
-  const auto library = entry != nullptr ? libraries.find(entry->library) : libraries.end();
+  const auto library = entry != nullptr ? libraries.find(library_ids_[entry->library]) : libraries.end();
   return library != libraries.end() ? std::string_view(library->second.path) : "";
 }
 

@@ -34,6 +34,7 @@ class Stacks {
 
   // Adds a Python stack whose frames are given innermost first, and returns its innermost one.
   uint32_t add_python_stack(const std::vector<Frame>& frames);
+  void shrink_to_fit();
 
   // Innermost first, like all stacks.
   std::vector<Frame> python(uint32_t innermost) const;
@@ -51,14 +52,17 @@ class Stacks {
     uint32_t id, caller, file, function, source;
     int line;
   };
+  // Small, because a rank of PyTorch has thousands.
   struct NativeEntry {
-    uint32_t id, caller, library;
-    uint64_t address;
+    uint32_t id, caller;
+    uint64_t address : 48;
+    uint64_t library : 16;  // In `library_ids_`.
   };
 
   std::vector<std::string> texts_{""};
   std::vector<PythonEntry> python_;
   std::vector<NativeEntry> native_;
+  std::vector<uint32_t> library_ids_{0};
 };
 
 }  // namespace gputrace

@@ -204,21 +204,24 @@ std::optional<Loss> LossFinder::of_ranks_in_turn() const {
   std::vector<Lateness> late;
   double compared = 0, all_ns = 0;
   for (const StepSpan& own : steps) {
-    std::vector<const StepSpan*> same;
-    for (const Process* process : team_) same.push_back(span_at(process->time.recent, own.first_step + own.steps - 1));
-    if (std::ranges::count(same, nullptr) != 0) continue;
+    std::vector<StepSpan> same;
+    same.reserve(team_.size());
+    for (const Process* process : team_) {
+      if (const StepSpan* span = span_at(process->time.recent, own.first_step + own.steps - 1)) same.push_back(*span);
+    }
+    if (same.size() < team_.size()) continue;
     ++compared;
     all_ns += duration_of(own);
     Lateness worst{};
     for (const Activity cause : {kCollection, kHost, kLaunching, kGpu}) {
-      const auto measure = [&](const StepSpan* step) { return part(*step, cause); };
+      const auto measure = [&](const StepSpan& step) { return part(step, cause); };
       const size_t rank = std::ranges::max_element(same, {}, measure) - same.begin();
       const double excess_ns = measure(same[rank]) - quantile_of(same, 0.5, measure);
       // GPU work may have hidden the delay. It counts as far as the step was longer, or in full if the late rank hardly
       // waited.
-      const bool hardly_waited = cause != kGpu && same[rank]->each.waits() < excess_ns / 4;
-      const double ns = hardly_waited ? excess_ns : std::min(excess_ns, duration_of(*same[rank]) - calm_ns);
-      if (ns > worst.ns) worst = {rank, cause, same[rank]->longest, ns};
+      const bool hardly_waited = cause != kGpu && same[rank].each.waits() < excess_ns / 4;
+      const double ns = hardly_waited ? excess_ns : std::min(excess_ns, duration_of(same[rank]) - calm_ns);
+      if (ns > worst.ns) worst = {rank, cause, same[rank].longest, ns};
     }
     if (worst.ns >= std::max(calm_ns / 10, 1e6)) late.push_back(worst);
   }

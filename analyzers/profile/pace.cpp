@@ -100,6 +100,10 @@ std::vector<StepSpan> recent_steps(const TimeProfile& time, uint64_t from_step) 
 TimeUses typical_step(const TimeProfile& time, uint64_t from_step) { return typical_of(recent_steps(time, from_step)); }
 
 const StepSpan* span_at(const std::vector<StepSpan>& spans, uint64_t step) {
+  // Most spans are single steps.
+  if (const uint64_t index = spans.empty() ? 0 : step - spans.front().first_step;
+      index < spans.size() && spans[index].first_step == step)
+    return &spans[index];
   const auto after = std::ranges::upper_bound(spans, step, {}, &StepSpan::first_step);
   return after != spans.begin() && step - after[-1].first_step < after[-1].steps ? &after[-1] : nullptr;
 }

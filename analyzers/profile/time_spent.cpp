@@ -55,6 +55,7 @@ class Accountant {
     for (Portion& portion : spent.portions) portion.steady_ns = std::min(portion.steady_ns, portion.ns);
     weigh_collections(spent.portions);
     for (Portion& portion : spent.portions) weigh_loss(portion);
+    spent.portions.shrink_to_fit();
     return spent;
   }
 

@@ -6,6 +6,7 @@
 #include "analyzers/blame/resolver.hpp"
 #include "analyzers/blame/time.hpp"
 #include "analyzers/describe/ranks.hpp"
+#include "analyzers/profile/losses.hpp"
 
 namespace gputrace {
 
@@ -29,6 +30,13 @@ struct Analysis {
   std::string where(const Process& process, Site site) const { return gputrace::where(locator, process, site); }
   // Whether waits have been ended by a timeout, which makes them a hang and not just long.
   bool timed_out(const std::vector<Waiter>& waiters) const;
+  // Where steps lose time. That is slow to work out for a large job, so the rules share one answer.
+  const std::vector<Loss>& losses() const {
+    if (!known_losses) known_losses = losses_of(job, locator);
+    return *known_losses;
+  }
+
+  mutable std::optional<std::vector<Loss>> known_losses{};
 };
 
 // The latest incident that the process caused itself.

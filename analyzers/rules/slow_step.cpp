@@ -6,7 +6,7 @@ namespace {
 Findings check(const Analysis& analysis) {
   Findings found;
   std::set<Activity> causes;
-  std::vector<Loss> losses = losses_of(analysis.job, analysis.locator);
+  std::vector<Loss> losses = analysis.losses();
   std::ranges::stable_sort(losses, std::greater(), &Loss::is_serious);
   for (const Loss& loss : losses) {
     // Each process that does not communicate has its own loss, so report each cause only once.

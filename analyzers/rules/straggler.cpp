@@ -71,7 +71,7 @@ Finding describe_loss(const Analysis& analysis, const Loss& loss) {
 
 Findings check(const Analysis& analysis) {
   Findings found;
-  for (const Loss& loss : losses_of(analysis.job, analysis.locator)) {
+  for (const Loss& loss : analysis.losses()) {
     if (loss.who != Loss::Who::kAll) found.push_back(describe_loss(analysis, loss));
   }
   for (const Communicator& communicator : analysis.job.communicators) {

@@ -56,6 +56,10 @@ class Replay {
  public:
   Replay(const Trace& trace, Process& process) : trace_(trace), process_(process) {
     find_last_fresh_start();
+    for (const auto& kind : trace.all<wire::StreamKind>()) {
+      if (trace.complete_since != 0 && !trace.has(wire::kLacksStreamKinds))
+        order_.note_creation({kind.device, kind.stream, 0}, kind.is_blocking != 0);
+    }
     for (const Span& span : trace.spans) {
       if (span.kind == Kind::kKernelRun && span.launched != 0) run_ends_[span.launched] = span.end;
     }

@@ -164,6 +164,20 @@ void keep_newest(std::vector<Operation>& operations, size_t most) {
   operations.shrink_to_fit();
 }
 
+// What a process waits for, or what made it fail, is among the work that was not seen to finish. If even the oldest
+// launch that is known is such work, then earlier calls may matter.
+bool starts_amid_unfinished_work(const Trace& trace, const StreamOrder& order, const Process& process) {
+  const bool is_at_work =
+      process.state == State::kRunning && process.exceptions.empty() &&
+      std::ranges::none_of(process.waits, [&](const Wait& wait) { return trace.read_ns - wait.since_ns >= kSecond; });
+  if (trace.complete_since == 0 || process.succeeded() || is_at_work) return false;
+  const auto oldest = std::ranges::find_if(trace.calls, [&](const Event* call) {
+    const bool is_launch = call->kind == Kind::kLaunch || call->kind == Kind::kGraphLaunch;
+    return is_launch && call->begin >= trace.complete_since && call->result == 0 && !call->has(wire::kCaptured);
+  });
+  return oldest == trace.calls.end() || !order.is_finished(**oldest);
+}
+
 void read_calls(const TraceView& view, const StreamOrder& order, std::vector<Call>& calls) {
   const Trace& trace = view.trace;
   std::vector<const Event*> events;
@@ -178,8 +192,8 @@ void read_calls(const TraceView& view, const StreamOrder& order, std::vector<Cal
 }  // namespace
 
 ImportBudget ImportBudget::for_one_of(size_t processes) {
-  return {std::max<size_t>(1'000'000 / processes, 256), std::max<size_t>(8'400'000 / processes, 256),
-          std::clamp<size_t>(250'000 / processes, 64, 2048)};
+  return {std::max<size_t>(1'000'000 / processes, 64), std::max<size_t>(8'400'000 / processes, 256),
+          std::clamp<size_t>(250'000 / processes, 64, 2048), std::clamp<size_t>(250'000 / processes, 24, 2048)};
 }
 
 std::unique_ptr<Process> import_trace(Trace trace, const ImportBudget& budget) {
@@ -191,7 +205,7 @@ std::unique_ptr<Process> import_trace(Trace trace, const ImportBudget& budget) {
   read_memory(trace, process);
   count_work(trace, process);
   import_history(trace, process);
-  import_profile(trace, budget.batches, process);
+  import_profile(trace, budget.sites, process);
   process.host_evidence = import_host(trace);
   for (const Failure& failure : trace.failures) {
     const bool is_nccls = failure.head.kind == wire::FailureKind::kNcclMessage ||
@@ -203,6 +217,7 @@ std::unique_ptr<Process> import_trace(Trace trace, const ImportBudget& budget) {
     process.collective_count += record.collectives;
   }
   const StreamOrder order = replay(trace, budget.batches, process);
+  process.provenance.wants_earlier_calls = starts_amid_unfinished_work(trace, order, process);
   for (Member& member : process.members) {
     keep_newest(member.collectives, budget.operations);
     for (auto& [channel, operations] : member.transfers) keep_newest(operations, budget.operations);
@@ -216,6 +231,7 @@ std::unique_ptr<Process> import_trace(Trace trace, const ImportBudget& budget) {
   import_graphs(trace, process);
   read_limits(trace, process);
   import_snapshot(trace, process);
+  process.stacks.shrink_to_fit();
   return std::make_unique<Process>(std::move(process));
 }
 

@@ -8,11 +8,12 @@
 
 namespace gputrace {
 
-// How much of a process's past the model keeps. All events are read first, so its waits do not depend on this.
+// How much of a process's past the model keeps. Its waits come from all events that were read.
 struct ImportBudget {
   size_t calls;
   size_t operations;  // Of each communicator or channel.
   size_t batches;
+  size_t sites;  // Of time, and of each GPU's memory.
 
   // Keeps a job of any size within about a gigabyte; a small one is kept whole.
   static ImportBudget for_one_of(size_t processes);

@@ -82,8 +82,9 @@ std::vector<BlindSpot> blind_spots(const Trace& trace, const Process& process) {
   if (const uint64_t count = overwritten(trace, wire::kCallRing) + overwritten(trace, wire::kCollectiveRing)) {
     spots.push_back(
         {"overwritten",
-         fmt::format("the oldest {} were overwritten; first errors and a digest of all collectives were kept",
-                     counted(count, "call"))});
+         fmt::format("the oldest {} were overwritten{}; first errors and a digest of all collectives were kept",
+                     counted(count, "call"),
+                     trace.has(wire::kIsShortened) ? " or not read (--all-calls reads all that are there)" : "")});
   }
   if (const uint64_t count = overwritten(trace, wire::kFailureRing)) {
     spots.push_back({"overwritten-exceptions",

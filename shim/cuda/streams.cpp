@@ -1,5 +1,7 @@
 #include "shim/cuda/streams.hpp"
 
+#include "tracer/format/ring_ends.hpp"
+
 namespace gputrace::shim {
 
 PER_TRACE(StreamState, streams);
@@ -20,6 +22,13 @@ auto& last_poll(uint64_t handle) { return last_polls.slots[spread<kPollSlots>(ha
 
 void forget_poll(uint64_t handle) {
   if (last_poll(handle).handle.load(kRelaxed) == handle) last_poll(handle).recorded_ns.store(0, kRelaxed);
+}
+
+void define_kind(const wire::StreamKind& kind) {
+  // PyTorch makes 128 streams on each GPU that it uses.
+  constexpr uint64_t kMost = 1100;
+  if (++streams.kinds_defined > kMost || session.writer.try_define(kind) == 0)
+    session.writer.set_flag(wire::kLacksStreamKinds);
 }
 
 }  // namespace
@@ -53,6 +62,7 @@ void CreateHandle::leave(Call& call) const {
   const int16_t device = on_current_device ? call.device() : int16_t{wire::kNoDevice};
   if (handle != 0 && !streams.devices.set(handle, static_cast<int16_t>(device + 1)))
     session.writer.count_drop(wire::kDropHandle);
+  if (handle != 0 && blocking != 0) define_kind({{}, handle, device, blocking == wire::kBlockingStream});
   call.open(kind, kind == Kind::kCreateStream ? wire::Handles{handle, 0, device, wire::kNoDevice, blocking}
                                               : wire::Handles{0, handle, wire::kNoDevice, device});
 }

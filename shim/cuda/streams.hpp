@@ -8,6 +8,7 @@ namespace gputrace::shim {
 struct StreamState {
   WordMap<int16_t, 1 << 16> devices;  // Of streams and events, plus one.
   std::atomic<int> captures;
+  std::atomic<uint64_t> kinds_defined;
 };
 extern StreamState streams;
 

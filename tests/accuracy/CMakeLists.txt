@@ -1,4 +1,4 @@
-# The generator of ./dev bench accuracy. See docs/accuracy.md.
+# The generator of ./dev bench accuracy. See docs/contributing/accuracy-benchmark.md.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(accuracy_jobs ${sources})
 set_target_properties(accuracy_jobs PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/benchmarks")

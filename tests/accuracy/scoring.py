@@ -1,4 +1,4 @@
-"""Judges a verdict against a job's truth, and many against the targets, as docs/accuracy.md defines them."""
+"""Judges verdicts against their jobs' truths, as docs/contributing/accuracy-benchmark.md defines them."""
 
 from __future__ import annotations
 

@@ -8,6 +8,11 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${output}")
 add_executable(write_job write_job.cpp)
 target_link_libraries(write_job PRIVATE trace_writer)
 
+add_executable(copy_ranks copy_ranks.cpp)
+# `gputrace run` treats a process as a GPU job's once it has loaded a driver.
+target_link_libraries(copy_ranks PRIVATE trace_writer trace_reader libraries::zstd null_driver)
+target_link_options(copy_ranks PRIVATE LINKER:--no-as-needed)
+
 # Calls within these bind locally, as in NVIDIA's libraries.
 function(add_null_library name file major)
   add_library(null_${name} SHARED null/${name}.cpp)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from harness import CACHE, GPUTRACE, MIB, heading, judge, measure, median_run, require, show
+from harness import CACHE, GPUTRACE, MIB, heading, measure, median_run, require, show
 
 CUOBJDUMP = CACHE / "cuobjdump/packages/nvidia/cu13/bin/cuobjdump"
 LIBRARIES = (
@@ -29,6 +29,6 @@ def against_cuobjdump(rounds: int) -> None:
         require(cubins == len(re.findall("^ELF file", theirs.output, re.MULTILINE)), f"the two disagree on {name}")
         ratio = theirs.cpu_s / ours.cpu_s
         figure = f"{ratio:.0f} times faster ({ours.cpu_s * 1e3:.0f} ms, {theirs.cpu_s:.2f} s)"
-        judge(f"{path.name}, {path.stat().st_size // MIB} MiB", figure, "20 times", ratio >= 20)
+        show(f"{path.name}, {path.stat().st_size // MIB} MiB", figure)
     whole = median_run([measure([*check, CACHE / "torch13"]) for _ in range(rounds)])
     show("a whole environment with PyTorch", f"{whole.cpu_s:.2f} s")

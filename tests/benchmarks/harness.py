@@ -51,7 +51,7 @@ def default_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith(("GPUTRACE_", "LD_PRELOAD"))}
 
 
-def measure(command: Sequence[object], variables: Mapping[str, str] | None = None, status: int = 0) -> Run:
+def measure(command: Sequence[object], variables: Mapping[str, str] | None = None, status: int | None = 0) -> Run:
     """The peak is never below this process's own, which the child inherits."""
     words = [str(word) for word in command]
     environment = {**default_environment(), **(variables or {})}
@@ -64,7 +64,7 @@ def measure(command: Sequence[object], variables: Mapping[str, str] | None = Non
         output.seek(0)
         errors.seek(0)
         run = Run(wall_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, output.read(), errors.read())
-    require(child.returncode == status, f"{' '.join(words)} gave status {child.returncode}:\n{run.errors[-2000:]}")
+    require(status in (None, child.returncode), f"{' '.join(words)} gave status {child.returncode}:\n{run.errors[-2000:]}")
     return run
 
 
@@ -82,7 +82,7 @@ def traced(folder: Path) -> dict[str, str]:
     return {"LD_PRELOAD": str(SHIM), "GPUTRACE_OUTPUT": f"{folder}/"}
 
 
-def json_report(path: Path, status: int = 0) -> Any:
+def json_report(path: Path, status: int | None = 0) -> Any:
     return json.loads(
         measure([GPUTRACE, "report", "--format", "json", "--fail-on", "error", path], status=status).output
     )
@@ -92,13 +92,13 @@ def bytes_in(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.iterdir())
 
 
+def cost(run: Run) -> str:
+    return f"{run.wall_s:.3f} s, {run.cpu_s:.3f} s of CPU, {run.peak_bytes / 1e6:.0f} MB"
+
+
 def heading(text: str) -> None:
     print(f"\n{text}", flush=True)
 
 
 def show(name: str, figure: str) -> None:
     print(f"  {name:<50} {figure}", flush=True)
-
-
-def judge(name: str, figure: str, target: str, met: bool) -> None:
-    show(name, f"{figure}  [{target}: {'met' if met else 'MISSED'}]")

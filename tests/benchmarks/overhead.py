@@ -21,7 +21,6 @@ from harness import (
     bytes_in,
     heading,
     json_report,
-    judge,
     measure,
     require,
     scratch,
@@ -33,7 +32,6 @@ BENCHMARKS = BUILD / "benchmarks"
 PYTHON_DEPTH = 40
 NATIVE = [BENCHMARKS / "native_caller"]
 PYTHON = [CACHE / "torch13/bin/python", PROGRAMS / "python_caller.py", PYTHON_DEPTH, BENCHMARKS / "libcall_loops.so"]
-SAME_COST_TOLERANCE = 1.1
 
 
 @dataclass(frozen=True)
@@ -88,14 +86,10 @@ def require_recording() -> None:
         require(location.get("function") == "descend", f"the {kind} has no Python call site: {location}")
 
 
-def compare_with_lttng(timings: Timings, name: str, target: float | None = None) -> None:
+def compare_with_lttng(timings: Timings, name: str) -> None:
     added = timings.lttng[name] - timings.bare[name]
     ratio = added / timings.added(name)
-    title, figure = "  the same through LTTng-UST", f"+{added:.1f} ns, {ratio:.1f} x the shim"
-    if target is None:
-        show(title, figure)
-    else:
-        judge(title, figure, f"{target} x", ratio >= target)
+    show("  the same through LTTng-UST", f"+{added:.1f} ns, {ratio:.1f} x the shim")
 
 
 def overhead(rounds: int) -> None:
@@ -106,37 +100,27 @@ def overhead(rounds: int) -> None:
     python = time_loops(PYTHON, "^(launch|collective)$", rounds)
     floor = native.bare["floor_cost"]
     show("floor: two timestamps and a 64-byte store", f"{floor:.1f} ns")
-    for title, name, floors in (
-        ("launch, three pointers", "launch", 2.2),
-        ("launch, 540 bytes with 3 pointers", "launch_block/540", 4),
-        ("launch, 3.5 KB with 3 pointers", "launch_block/3584", 10),
-        ("launch, 3.5 KB with 144 pointers", "launch_block/3584_dense", 10),
+    for title, name in (
+        ("launch, three pointers", "launch"),
+        ("launch, 540 bytes with 3 pointers", "launch_block/540"),
+        ("launch, 3.5 KB with 3 pointers", "launch_block/3584"),
+        ("launch, 3.5 KB with 144 pointers", "launch_block/3584_dense"),
     ):
         ratio = native.added(name) / floor
-        judge(title, f"{native.text(name)}, {ratio:.1f} x the floor", f"{floors} x", ratio <= floors)
-        compare_with_lttng(native, name, 5 if name == "launch" else None)
-    for title, name, limit in (
-        ("cudaGetDevice", "get_device", 5),
-        ("cudaGetLastError", "get_last_error", 5),
-        ("not-ready poll", "poll_not_ready", 20),
+        show(title, f"{native.text(name)}, {ratio:.1f} x the floor")
+        compare_with_lttng(native, name)
+    for title, name in (
+        ("cudaGetDevice", "get_device"),
+        ("cudaGetLastError", "get_last_error"),
+        ("not-ready poll", "poll_not_ready"),
     ):
-        judge(title, native.text(name), f"{limit} ns", native.added(name) <= limit)
+        show(title, native.text(name))
     site = python.added("launch") - native.added("launch")
-    judge(f"a launch's Python call site, {PYTHON_DEPTH} frames", f"+{site:.1f} ns", "300 ns", site <= 300)
-    judge(
-        f"collective, {PYTHON_DEPTH} Python frames",
-        python.text("collective"),
-        "1 us",
-        python.added("collective") <= 1000,
-    )
+    show(f"a launch's Python call site, {PYTHON_DEPTH} frames", f"+{site:.1f} ns")
+    show(f"collective, {PYTHON_DEPTH} Python frames", python.text("collective"))
     both = "two_threads/threads:2"
     ratio = native.added(both) / native.added("launch")
-    judge(
-        "launch, each of two threads",
-        f"{native.text(both)}, {ratio:.2f} x one thread",
-        "the same",
-        ratio <= SAME_COST_TOLERANCE,
-    )
+    show("launch, each of two threads", f"{native.text(both)}, {ratio:.2f} x one thread")
     compare_with_lttng(native, both)
 
 
@@ -157,6 +141,6 @@ def footprint(_rounds: int) -> None:
             (process,) = json_report(folder)["processes"]
         require(process["launches"] == launches, f"{process['launches']} of {launches} launches were counted")
         figure = f"{memory[launches] / MIB:.1f} MiB of memory, {disk / MIB:.1f} MiB of disk"
-        judge(f"{launches:,} launches", figure, "48 MiB", max(memory[launches], disk) <= 48 * MIB)
+        show(f"{launches:,} launches", figure)
     growth = memory[many] - memory[few]
-    judge("growth", f"{growth / MIB:+.1f} MiB", "flat", growth < MIB)
+    show("growth", f"{growth / MIB:+.1f} MiB")

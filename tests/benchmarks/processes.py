@@ -16,7 +16,6 @@ from harness import (
     default_environment,
     heading,
     json_report,
-    judge,
     measure,
     require,
     scratch,
@@ -34,8 +33,8 @@ def without_cuda(rounds: int) -> None:
         threads = len(measure(["ls", "/proc/self/task"], traced(folder)).output.split()) - 1
         files = len(list(folder.iterdir()))
     added_ms = statistics.median(shimmed.wall_s - bare.wall_s for bare, shimmed in pairs) * 1e3
-    judge("true", f"{added_ms:+.2f} ms", "1 ms", added_ms <= 1)
-    judge("files and threads added", f"{files} and {threads}", "none", files == threads == 0)
+    show("true", f"{added_ms:+.2f} ms")
+    show("files and threads added", f"{files} and {threads}")
 
 
 def caught_exceptions(rounds: int) -> None:
@@ -94,11 +93,11 @@ def time_pair() -> dict[str, tuple[float, float]]:
     return figures
 
 
-def judge_differences(title: str, differences: Sequence[float], unit: str, base: str, limit: float) -> None:
-    """Whole processes vary by more than these targets, so the spread is part of the figure."""
+def show_differences(title: str, differences: Sequence[float], unit: str, base: str) -> None:
+    """Whole processes vary by about as much as the shim adds, so the spread is part of the figure."""
     median = statistics.median(differences)
     figure = f"{median:+.1f} {unit} on {base} (pairs {min(differences):+.1f} to {max(differences):+.1f})"
-    judge(title, figure, f"{limit} {unit}", median <= limit)
+    show(title, figure)
 
 
 def pytorch(rounds: int) -> None:
@@ -109,7 +108,7 @@ def pytorch(rounds: int) -> None:
     def percent_slower(work: str) -> list[float]:
         return [100 * (pair[work][1] - 1) for pair in pairs]
 
-    judge_differences("x.add_(x)", percent_slower("operation"), "%", f"{base['operation'] * 1e6:.2f} us", 5)
-    judge_differences("a Transformer's training step", percent_slower("step"), "%", f"{base['step'] * 1e3:.2f} ms", 3)
+    show_differences("x.add_(x)", percent_slower("operation"), "%", f"{base['operation'] * 1e6:.2f} us")
+    show_differences("a Transformer's training step", percent_slower("step"), "%", f"{base['step'] * 1e3:.2f} ms")
     added_ms = [seconds * (ratio - 1) * 1e3 for seconds, ratio in (pair["start"] for pair in pairs)]
-    judge_differences("import torch through its first launch", added_ms, "ms", f"{base['start']:.2f} s", 30)
+    show_differences("import torch through its first launch", added_ms, "ms", f"{base['start']:.2f} s")

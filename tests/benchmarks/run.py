@@ -1,4 +1,4 @@
-"""Prints the figures of docs/performance.md. A missed target is not a failure; a run that did not do its work is."""
+"""Prints the figures of docs/performance.md. It fails only if a run did not do its work."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import check_speed
+import full_traces
 import logs
 import overhead
 import processes
@@ -19,7 +20,7 @@ from harness import HERE, InvalidRun
 
 SUITES = {
     "scale": scale.scale,
-    "report": scale.full_trace,
+    "report": full_traces.full_traces,
     "overhead": overhead.overhead,
     "footprint": overhead.footprint,
     "startup": processes.without_cuda,

@@ -1,4 +1,4 @@
-// libgcc's unwinder beside libunwind's two, for the choice that docs/architecture.md explains.
+// libgcc's unwinder beside libunwind's two, for the choice that docs/contributing/shim.md explains.
 //   unwinders time NAME LEVELS           prints its frames, nanoseconds, new descriptors and new KiB
 //   unwinders reload NAME PLUGIN...      unwinds from inside each plugin in turn, unloading the one before
 #define UNW_LOCAL_ONLY

@@ -75,7 +75,7 @@ std::string as_network_copy(std::string_view trace) {
 
 void check_network_copy(std::string_view trace) {
   const std::string bytes = as_network_copy(trace);
-  const auto make = [&] {
+  const auto make = [&](Tail) {
     std::optional<Trace> copy = read_copied_trace(
         "input",
         [&](uint64_t offset, std::span<char> into) { return slice(bytes, offset).copy(into.data(), into.size()); },
@@ -85,7 +85,7 @@ void check_network_copy(std::string_view trace) {
     return std::move(copy).value();
   };
   try {
-    check_reports({.attempts = {0}, .sources = {{.header = make().header, .make = make}}});
+    check_reports({.attempts = {0}, .sources = {{.header = make({}).header, .make = make}}});
   } catch (const InputError&) {
     return;
   }

@@ -1,4 +1,4 @@
-"""Builds the project with sanitizers, and runs the fuzzers. See docs/testing.md."""
+"""Builds the project with sanitizers, and runs the fuzzers. See docs/contributing/testing.md."""
 
 import argparse
 import fcntl

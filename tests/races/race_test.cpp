@@ -17,6 +17,11 @@ constinit thread_local shim::ThreadState shim::this_thread{};
 
 namespace {
 
+std::vector<std::string> read_each(const std::vector<Source>& sources, const std::function<void(size_t, Trace)>& use) {
+  return read_in_parallel("reading", std::vector<std::string>(sources.size()),
+                          [&](size_t index) { use(index, sources[index].read()); });
+}
+
 constexpr int kThreads = 4;
 
 template <class Work>

@@ -94,7 +94,7 @@ def test_a_ray_cluster_that_was_started_earlier(host, recipe):
     preload = " ".join(f"{name}={value}" for name, value in variables.items()) if recipe == "ray start" else ""
     steps = f"""
         mount -t tmpfs none /mnt
-        export RAY_TMPDIR=/mnt HOME={host.folder}
+        export GPUTRACE_RUN_ID=ray RAY_TMPDIR=/mnt HOME={host.folder}
         {FRAMEWORKS}/ray get-auth-token --generate >/dev/null
         {preload} {FRAMEWORKS}/ray start --head --num-cpus=1 --include-dashboard=false --disable-usage-stats \
           --node-ip-address=127.0.0.1 --object-store-memory=100000000 &&
@@ -106,4 +106,5 @@ def test_a_ray_cluster_that_was_started_earlier(host, recipe):
     if recipe == "none":
         assert "Ray's workers get their variables" in result.stderr
     else:
-        assert host.report("--run", "ray").of_rule("out-of-memory")
+        (failure,) = host.events("--kind", "exception")[-1:]
+        assert (failure["message"], failure["location"]["function"]) == ("CUDA or NCCL error 2", "work")

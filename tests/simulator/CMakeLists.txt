@@ -1,4 +1,4 @@
-# The simulated GPU host: stand-ins for NVIDIA's libraries and the launcher that swaps them in. See docs/simulator.md.
+# The simulated GPU host: stand-ins for NVIDIA's libraries and the launcher that swaps them in. See docs/contributing/simulator.md.
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
 # Static and hidden, so that they cannot clash with a framework's own copies.

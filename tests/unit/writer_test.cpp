@@ -126,7 +126,7 @@ TEST_F(Written, APackKeepsTheStacksInUseAndNoOthers) {
   const Trace packed = find_traces({folder_ / "trace.pack"}).runs.at(0).sources.at(0).read();
   EXPECT_EQ(TraceView(packed).process.stacks.native(packed.all<wire::Communicator>().at(0).site.native).back().address,
             1U);
-  EXPECT_EQ(TraceView(packed).process.stacks.native(unused).front().address, 0U);
+  EXPECT_TRUE(TraceView(packed).process.stacks.native(unused).empty());
 }
 
 TEST_F(Written, RandomDamageGivesAReportOrAnError) {

@@ -40,6 +40,7 @@ bool FrameworkLookout::look_at(int pid, int depth) {
       found_.reset();
       return false;
     }
+    saw_ray_ |= path.ends_with("/ray/_raylet.so");
     if (!found_ && !build && marks_framework(path)) build = cpu_only_build_of(path, disk());
   }
   if (build) found_ = build;

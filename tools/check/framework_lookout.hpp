@@ -14,12 +14,15 @@ class FrameworkLookout {
 
   // Call once the job has ended. Nothing if any part of it had CUDA.
   std::optional<CpuOnlyBuild> finish();
+  // After finish(). A driver that joins a running Ray cluster makes no CUDA call either.
+  bool saw_ray() const { return saw_ray_; }
 
  private:
   // Returns false once looking again cannot change the answer.
   bool look_at(int pid, int depth);
 
   std::optional<CpuOnlyBuild> found_;
+  bool saw_ray_ = false;
   std::jthread thread_;
 };
 

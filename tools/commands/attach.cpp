@@ -75,8 +75,8 @@ Selection select_run(const Snapshots& snapshots) {
 void add_snapshot(const Snapshot& snapshot, Selection& selection) {
   const Target& target = snapshot.target();
   if (target.trace_path.empty()) {
-    const auto make = [&snapshot, run = selection.run] { return snapshot.as_trace(run); };
-    selection.sources.push_back({.header = make().header, .make = make});
+    const auto make = [&snapshot, run = selection.run](Tail) { return snapshot.as_trace(run); };
+    selection.sources.push_back({.header = make({}).header, .make = make});
     return;
   }
   const auto own = std::find_if(selection.sources.begin(), selection.sources.end(), [&](const Source& source) {
@@ -86,8 +86,8 @@ void add_snapshot(const Snapshot& snapshot, Selection& selection) {
   if (own == selection.sources.end())
     throw InputError(
         fmt::format("process {} is not of run {}; attach to one job at a time", target.pid, selection.run));
-  own->make = [&snapshot, file = *own] {
-    Trace trace = file.read();
+  own->make = [&snapshot, file = *own](Tail tail) {
+    Trace trace = file.read(tail);
     snapshot.add_to(trace);
     return trace;
   };

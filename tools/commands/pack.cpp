@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <sys/stat.h>
+#include "analyzers/sources/trace.hpp"
 #include "tools/commands/commands.hpp"
 #include "tools/pack/embedding.hpp"
 #include "tools/pack/redaction.hpp"
@@ -53,6 +54,8 @@ void replace_file(const std::string& path, std::string_view content, std::string
   throw InputError(fmt::format("cannot write {}: {}", path, strerror(error)));
 }
 
+bool is_long_enough(Trace end) { return !import_trace(std::move(end), {0, 0, 64, 0})->provenance.wants_earlier_calls; }
+
 // A process that may be alive has more to record than the pack holds.
 void remove_if_over(const Source& source, Liveness when_packed) {
   if (source.pack_offset != 0 || source.make || when_packed != Liveness::kEnded) return;
@@ -94,10 +97,15 @@ std::string write_pack(const std::vector<Source>& sources, const PackOptions& op
   if (const size_t at = path.find("%h"); at != std::string::npos) path.replace(at, 2, field_text(here.host));
   refuse_to_overwrite_trace(path, true);
 
+  std::vector<std::string> paths;
+  std::ranges::transform(sources, std::back_inserter(paths), &Source::path);
   const SlurmStops stops(options.slurm_output, sources);
   std::vector<std::string> entries(sources.size());
   std::vector<Liveness> liveness(sources.size(), Liveness::kUnknown);
-  const std::vector<std::string> problems = read_each(sources, [&](size_t index, Trace trace) {
+  const std::vector<std::string> problems = read_in_parallel("packing", paths, [&](size_t index) {
+    Trace trace = sources[index].read(sources[index].pack_offset != 0 ? Tail{} : kPackedTail);
+    // A long hang can fill that much with a watchdog's polls.
+    if (trace.has(wire::kIsShortened) && !outlasts_gpu_queue(trace)) trace = sources[index].read();
     add_sighting(trace, sources[index].path);
     stops.add_to(trace);
     embed_source_blocks(trace);
@@ -105,7 +113,7 @@ std::string write_pack(const std::vector<Source>& sources, const PackOptions& op
       redact(trace);
     else
       embed_source_lines(trace);
-    entries[index] = pack_entry(trace);
+    entries[index] = pack_entry(trace, is_long_enough);
     liveness[index] = trace.liveness;
   });
   std::erase(entries, "");

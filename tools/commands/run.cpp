@@ -66,7 +66,10 @@ int accompany(ProcessId job, const RunOptions& options, const std::string& run, 
   if (record.is_unsaved() && has_traces(choice)) record.save();
   record.finish();
   if (watcher.has_ended_job()) return kTimedOut;
-  report_if_wrong(run, options.command, status != 0, lookout.finish());
+  const std::optional<CpuOnlyBuild> cpu_only = lookout.finish();
+  std::vector<std::string> words = options.command;
+  if (lookout.saw_ray()) words.emplace_back("ray");
+  report_if_wrong(run, words, status != 0, cpu_only);
   return status;
 }
 

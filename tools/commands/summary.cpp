@@ -54,7 +54,10 @@ SummedRun sum_up(const Run& run, const SummaryOptions& options) {
   SummedRun summed;
   Json cause;
   for (const int attempt : run.attempts()) {
-    const Report report({.ignore = options.ignore, .explains_restart = false}, selection_of(run, attempt));
+    const Report report({.ignore = options.ignore,
+                         .explains_restart = false,
+                         .effort = options.with_reports ? Effort::kBySize : Effort::kGlance},
+                        selection_of(run, attempt));
     Findings counted = report.findings;
     std::erase_if(counted, [](const Finding& finding) { return finding.suppressed; });
     summed.outings.push_back(outing_of(run.id, *report.job, report.ending, counted));

@@ -1,4 +1,4 @@
-// The report for programs. docs/commands.md lists the fields; they are a contract.
+// The report for programs. docs/json.md lists the fields; they are a contract.
 #include "tools/report/json.hpp"
 
 #include "analyzers/describe/versions.hpp"

@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "analyzers/blame/assembly.hpp"
-#include "analyzers/sources/trace.hpp"
 #include "tools/report/inputs.hpp"
 #include "tools/report/other_runs.hpp"
-#include "tools/watch/sightings.hpp"
 
 namespace gputrace {
 namespace {
@@ -15,8 +13,9 @@ std::optional<Restart> explain_restart(const Report& report) try {
   const std::vector<int>& attempts = report.selection.attempts;
   const auto own = std::ranges::find(attempts, report.selection.attempt);
   if (own == attempts.begin() || own == attempts.end()) return std::nullopt;
-  const Report before({.user_code = report.options.user_code, .explains_restart = false},
-                      with_attempt(report.selection, own[-1]));
+  const Report before(
+      {.user_code = report.options.user_code, .explains_restart = false, .effort = report.options.effort},
+      with_attempt(report.selection, own[-1]));
   Restart restart{own[-1], before.ending};
   if (const Finding* cause = before.first_problem()) {
     restart.rule = cause->rule;
@@ -49,13 +48,7 @@ Report::Report(const ReportOptions& given, Selection chosen)
   // First, so that the two attempts are never in memory together.
   if (options.explains_restart) restart = explain_restart(*this);
 
-  const ImportBudget budget = ImportBudget::for_one_of(std::max<size_t>(selection.sources.size(), 1));
-  std::vector<std::unique_ptr<Process>> processes(selection.sources.size());
-  const std::vector<std::string> problems = read_each(selection.sources, [&](size_t index, Trace trace) {
-    add_sighting(trace, selection.sources[index].path);
-    processes[index] = import_trace(std::move(trace), budget);
-  });
-  std::erase(processes, nullptr);
+  auto [processes, problems] = read_processes(selection.sources, options.effort, options.sightings);
   if (processes.empty() && !problems.empty()) throw InputError(problems.front());
   const std::vector<Gap> gaps_of_logs = read_logs_and_dumps(selection, processes);
   job = std::make_unique<Job>(assemble_job(std::move(processes)));

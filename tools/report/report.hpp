@@ -2,7 +2,7 @@
 #pragma once
 
 #include "analyzers/diagnose.hpp"
-#include "tools/report/selection.hpp"
+#include "tools/report/reading.hpp"
 #include "tools/report/source_locator.hpp"
 #include "tools/report/verdict.hpp"
 
@@ -18,6 +18,8 @@ struct ReportOptions {
   bool list = false;
   bool full_stacks = false;
   bool explains_restart = true;  // That takes a diagnosis of the attempt before.
+  Effort effort = Effort::kBySize;
+  SightingCache* sightings = nullptr;  // For one who follows a live job.
 };
 
 // How the attempt before this one ended.

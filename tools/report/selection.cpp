@@ -141,12 +141,6 @@ Selection with_attempt(const Selection& selection, int attempt) {
   return other;
 }
 
-std::vector<std::string> read_each(const std::vector<Source>& sources, const std::function<void(size_t, Trace)>& use) {
-  std::vector<std::string> paths;
-  std::ranges::transform(sources, std::back_inserter(paths), &Source::path);
-  return read_in_parallel("reading trace", paths, [&](size_t index) { use(index, sources[index].read()); });
-}
-
 std::vector<std::string> read_in_parallel(std::string_view activity, const std::vector<std::string>& paths,
                                           const std::function<void(size_t)>& read) {
   std::map<size_t, std::string> problems;

@@ -42,8 +42,6 @@ Selection with_attempt(const Selection& selection, int attempt);
 // Calls read(index) for each path, from several threads. Returns the messages of the InputErrors that it threw.
 std::vector<std::string> read_in_parallel(std::string_view activity, const std::vector<std::string>& paths,
                                           const std::function<void(size_t)>& read);
-// Calls use(index, trace) from several threads. Returns why each of the others could not be read.
-std::vector<std::string> read_each(const std::vector<Source>& sources, const std::function<void(size_t, Trace)>& use);
 
 // Throws InputError if writing there would destroy a trace or a pack.
 void refuse_to_overwrite_trace(const std::string& path, bool may_replace_pack = false);

@@ -43,6 +43,17 @@ void explain_missing_trace(const fs::path& folder) {
   fputs(fmt::format("gputrace: the command left no trace{}\n", cause).c_str(), stderr);
 }
 
+// Workers that a launcher starts elsewhere do not get this run's id. Empty if there are none.
+std::string run_recorded_meanwhile(const fs::path& folder) try {
+  wire::Identity own{};
+  identify_process(own);
+  const Selection newest = select({{folder}});
+  const auto is_new = [&](const Source& source) { return source.header.clock.origin_ns >= own.run_started_ns; };
+  return std::ranges::any_of(newest.sources, is_new) ? newest.run : "";
+} catch (const InputError&) {
+  return "";
+}
+
 }  // namespace
 
 bool is_first_to_report(const fs::path& folder, const std::string& subject) {
@@ -80,8 +91,15 @@ void report_if_wrong(const std::string& run, std::span<const std::string> comman
     fputs(fmt::format("\n{}", render_text(*report, wants_colour(STDERR_FILENO))).c_str(), stderr);
   } catch (const InputError&) {
     if (recording_disabled() || note_cpu_only(cpu_only) || one_of_many) return;
+    const std::string_view recipe = recipe_for_command(command);
+    if (const std::string other = recipe.empty() ? "" : run_recorded_meanwhile(folder); !other.empty()) {
+      fputs(fmt::format("gputrace: workers were recorded as run {}; `gputrace report` shows it\n", printable(other))
+                .c_str(),
+            stderr);
+      return;
+    }
     if (failed) explain_missing_trace(folder);
-    if (const std::string_view recipe = recipe_for_command(command); !recipe.empty())
+    if (!recipe.empty())
       fputs(fmt::format("gputrace: nothing was recorded here. Note that {}\n", recipe).c_str(), stderr);
   }
 }

@@ -17,6 +17,12 @@ bool has_reached(int64_t duration_ns, double timeout_seconds) {
   return static_cast<double>(duration_ns) / kSecond >= timeout_seconds;
 }
 
+std::unique_ptr<Report> full_report(const Choice& choice) try {
+  return std::make_unique<Report>(ReportOptions{.choice = choice, .explains_restart = false});
+} catch (const std::exception&) {
+  return nullptr;
+}
+
 }  // namespace
 
 HangWatcher::HangWatcher(Settings settings, ChildRecord& record, SightingKeeper& sightings, HostWatcher& host)
@@ -33,7 +39,7 @@ void HangWatcher::finish() {
 }
 
 void HangWatcher::watch(const std::stop_token& stop) {
-  ReadingPace pace(2s);
+  ReadingPace pace(1s);
   Announcer announcer;
   for (auto slept = Clock::now(); sleep_for(stop, pace.pause()); slept = Clock::now()) {
     // Suspended along with the job, by Ctrl-Z or a scheduler. Its open waits look old until it has run again.
@@ -51,7 +57,7 @@ void HangWatcher::watch(const std::stop_token& stop) {
     record_.note(timeout->action, SIGTERM);
     record_.save();
     if (settings_.should_report()) {
-      const std::unique_ptr<Report> last = pace.read(settings_.choice);
+      const std::unique_ptr<Report> last = full_report(settings_.choice);
       print_report(last ? *last : *report);
     }
     fputs(fmt::format("gputrace: ending the job, {}\n", timeout->reason).c_str(), stderr);

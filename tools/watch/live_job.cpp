@@ -10,6 +10,8 @@
 namespace gputrace {
 namespace {
 
+constexpr int kLinesInOneReading = 4;
+
 bool is_about_waiting(const Finding& finding) {
   return finding.severity != Severity::kNote && rule_named(finding.rule)->means_hang;
 }
@@ -53,15 +55,6 @@ std::string activity(const Report& report, const Process& process) {
   return quiet >= kSecond ? "no call for " + duration(quiet) : "running";
 }
 
-// A busy rank is at its latest call. A quiet one may have gone anywhere since.
-std::optional<Frame> current_line(const Report& report, const Process& process) {
-  const Call* last = process.last_call();
-  if (last == nullptr) return std::nullopt;
-  const bool is_quiet = lived_since(*report.job, process, last->begin_ns) >= kSecond;
-  if (auto present = is_quiet ? present_line(process, last->thread, report.locator) : std::nullopt) return present;
-  return report.locator.location(process, last->site);
-}
-
 }  // namespace
 
 int64_t hang_duration_ns(const Report& report) {
@@ -90,13 +83,17 @@ std::string cause_of_hang(const Report& report) {
 
 std::unique_ptr<Report> ReadingPace::read(const Choice& choice) {
   const std::clock_t start = std::clock();
+  const auto began = std::chrono::steady_clock::now();
+  sightings_.looks_left = SightingCache::kLooksInOneReading;
   std::unique_ptr<Report> report;
   try {
-    report = std::make_unique<Report>(ReportOptions{.choice = choice, .explains_restart = false});
+    report = std::make_unique<Report>(ReportOptions{
+        .choice = choice, .explains_restart = false, .effort = Effort::kGlance, .sightings = &sightings_});
   } catch (const std::exception& error) {
     problem = error.what();
   }
   cost_ = std::chrono::duration<double>(static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC);
+  took_ = std::chrono::steady_clock::now() - began;
   return report;
 }
 
@@ -127,7 +124,22 @@ std::string Announcer::news(const Report& report) {
   return text;
 }
 
+// A busy rank is at its latest call. A quiet one may have gone anywhere since, and finding out where is slow.
+std::optional<Frame> RankTable::current_line(const Report& report, const Process& process, int& looks_left) {
+  const Call* last = process.last_call();
+  if (last == nullptr) return std::nullopt;
+  Line& line = lines_of_quiet_[process.id()];
+  const int64_t now_ns = process.provenance.read_ns;
+  const bool is_quiet = lived_since(*report.job, process, last->begin_ns) >= kSecond;
+  if (!is_quiet || line.found_ns < last->begin_ns) line = {};
+  const auto period_ns = static_cast<int64_t>(report.job->processes.size() / kLinesInOneReading) * kSecond;
+  if (is_quiet && now_ns - line.found_ns >= period_ns && looks_left-- > 0)
+    line = {now_ns, present_line(process, last->thread, report.locator)};
+  return line.frame ? line.frame : report.locator.location(process, last->site);
+}
+
 Rows RankTable::rows(const Report& report) {
+  int looks_left = kLinesInOneReading;
   Rows rows{{"rank", "GPU", "launches/s", "last collective", "line", "state"}};
   for (const auto& process : report.job->processes) {
     if (process->is_launcher) continue;
@@ -135,7 +147,7 @@ Rows RankTable::rows(const Report& report) {
     const auto [then_ns, launches] = std::exchange(launches_at_[process->id()], {read_ns, process->launch_count});
     const bool has_rate = then_ns != 0 && read_ns > then_ns && process->launch_count >= launches;
     const double seconds = static_cast<double>(read_ns - then_ns) / kSecond;
-    const auto frame = current_line(report, *process);
+    const auto frame = current_line(report, *process, looks_left);
     rows.push_back(
         {process->rank && !process->among_worlds ? fmt::format("{}", *process->rank) : name_of(*process),
          gpus_of(*process),

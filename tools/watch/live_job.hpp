@@ -21,13 +21,17 @@ class ReadingPace {
   explicit ReadingPace(std::chrono::duration<double> interval) : interval_(interval) {}
   // Empty, with `problem` set, while there is no readable trace.
   std::unique_ptr<Report> read(const Choice& choice);
-  std::chrono::duration<double> pause() const { return std::max(interval_, 10 * cost_); }
+  std::chrono::duration<double> pause() const {
+    return std::max(interval_, 10 * cost_) - std::min(took_, interval_ / 2);
+  }
 
   std::string problem;
 
  private:
   std::chrono::duration<double> interval_;
   std::chrono::duration<double> cost_{};
+  std::chrono::duration<double> took_{};
+  SightingCache sightings_;
 };
 
 class Announcer {
@@ -50,7 +54,15 @@ class RankTable {
   Rows rows(const Report& report);
 
  private:
+  struct Line {
+    int64_t found_ns = 0;
+    std::optional<Frame> frame;
+  };
+
+  std::optional<Frame> current_line(const Report& report, const Process& process, int& looks_left);
+
   std::map<std::string, std::pair<int64_t, uint64_t>> launches_at_;
+  std::map<std::string, Line> lines_of_quiet_;
 };
 
 }  // namespace gputrace

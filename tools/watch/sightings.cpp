@@ -45,9 +45,7 @@ std::optional<SightedProcess> saved_sighting(const Trace& trace, const std::stri
   return saved;
 }
 
-std::optional<SightedProcess> quick_sighting(const Trace& trace) {
-  if (trace.liveness != Liveness::kAlive || !trace.read_on_own_host) return std::nullopt;
-  if (trace.read_ns - time_of_latest(trace, shows_activity) < kLongQuiet.count()) return std::nullopt;
+std::optional<SightedProcess> look_twice(const Trace& trace) {
   const wire::Identity& identity = trace.header.identity;
   const auto observer = ProcessObserver::open({identity.pid, identity.process_start});
   if (!observer || observer->calls().header().identity.nonce != identity.nonce) return std::nullopt;
@@ -67,17 +65,35 @@ std::optional<SightedProcess> quick_sighting(const Trace& trace) {
   return observer->is_present() ? second : std::nullopt;
 }
 
+std::optional<SightedProcess> quick_sighting(const Trace& trace, SightingCache* cache) {
+  if (trace.liveness != Liveness::kAlive || !trace.read_on_own_host) return std::nullopt;
+  const int64_t active_ns = time_of_latest(trace, shows_activity);
+  if (trace.read_ns - active_ns < kLongQuiet.count()) return std::nullopt;
+  if (cache == nullptr) return look_twice(trace);
+
+  std::unique_lock lock(cache->mutex);
+  SightingCache::Look& look = cache->by_nonce[trace.header.identity.nonce];
+  if (look.taken_ns < active_ns) look = {};
+  // With many processes, each has its turn less often.
+  const int64_t period_ns =
+      static_cast<int64_t>(cache->by_nonce.size() / SightingCache::kLooksInOneReading) * 1'000'000'000;
+  if (trace.read_ns - look.taken_ns < period_ns || cache->looks_left-- <= 0) return look.seen;
+  lock.unlock();
+  look = {trace.read_ns, look_twice(trace)};
+  return look.seen;
+}
+
 }  // namespace
 
-void add_sighting(Trace& trace, const std::string& path) {
+void add_sighting(Trace& trace, const std::string& path, SightingCache* cache) {
   if (!trace.has(wire::kUsedGpu) || !trace.all<wire::ThreadStack>().empty()) return;
   // Only the file tells a pack from the copy of a live trace, which is read as if it were one.
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   char start[sizeof wire::kMagic];
   if (read_content_start(file.get(), start) != std::string_view(wire::kMagic, sizeof wire::kMagic)) return;
-  add_samples(trace, SideFile(kSamplesFile, path, file.get(), trace.header.identity.nonce));
+  if (cache == nullptr) add_samples(trace, SideFile(kSamplesFile, path, file.get(), trace.header.identity.nonce));
   std::optional<SightedProcess> sighting = saved_sighting(trace, path, file);
-  if (!sighting) sighting = quick_sighting(trace);
+  if (!sighting) sighting = quick_sighting(trace, cache);
   if (!sighting) return;
   Additions additions(trace);
   for (const SightedThread& thread : sighting->threads) {

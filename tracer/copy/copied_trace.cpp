@@ -31,19 +31,21 @@ class CopiedTrace {
   }
 
   // Blanks all chunks but an unbroken run of the newest and those that are owned, and counts the others as overwritten.
-  void read_ring(wire::CopyHeader& copy, wire::RingIndex index) {
+  void read_ring(wire::CopyHeader& copy, wire::RingIndex index, Tail tail) {
     wire::Ring& ring = copy.header.rings[index];
     if (ring.chunk_size <= sizeof(wire::Chunk) || ring.chunk_size % 8 != 0 || ring.region.offset >= length_) return;
     const uint64_t count = std::min<uint64_t>(
         {ring.tickets, ring.chunk_count, std::min(ring.region.size, length_ - ring.region.offset) / ring.chunk_size});
+    const std::vector<uint64_t>& wanted = chunks_[index] = find_ring_end(read_, copy.header, index, count, tail).chunks;
     std::vector<char>& bytes = rings_[index];
-    bytes.resize(count * ring.chunk_size);
-    read_(ring.region.offset, bytes);
+    bytes.resize(wanted.size() * ring.chunk_size);
+    gather_chunks(read_, ring, wanted, bytes);
     const auto chunk_at = [&](uint64_t i) { return reinterpret_cast<wire::Chunk*>(&bytes[i * ring.chunk_size]); };
 
     uint64_t floor = copy.rings[index].floor;
-    for (uint64_t i = 0; i < count; ++i) {
-      wire::Chunk& chunk = *chunk_at(i);
+    for (size_t place = 0; place < wanted.size(); ++place) {
+      const uint64_t i = wanted[place];
+      wire::Chunk& chunk = *chunk_at(place);
       const bool whole = read_until_whole(
           retries_left_,
           [&] {
@@ -62,7 +64,7 @@ class CopiedTrace {
 
     uint64_t records = copy.rings[index].records, launches = copy.rings[index].launches;
     const wire::Chunk* oldest = nullptr;
-    for (uint64_t i = 0; i < count; ++i) {
+    for (size_t i = 0; i < wanted.size(); ++i) {
       wire::Chunk& chunk = *chunk_at(i);
       if (chunk.generation <= floor && (chunk.owned & 1) == 0) chunk = {};
       records -= std::min<uint64_t>(records, chunk.records);
@@ -85,8 +87,19 @@ class CopiedTrace {
     if (offset < sizeof header)
       return slice({reinterpret_cast<const char*>(&header), sizeof header}, offset).copy(into.data(), into.size());
     for (size_t index = 0; index < wire::kRingCount; ++index) {
-      if (offset == header.rings[index].region.offset)
-        return std::string_view(rings_[index].data(), rings_[index].size()).copy(into.data(), into.size());
+      const wire::Ring& ring = header.rings[index];
+      if (offset - ring.region.offset >= ring.region.size || ring.chunk_size == 0) continue;
+      // The trace asks for whole chunks. One that was not read is blank.
+      for (size_t done = 0; done < into.size(); done += ring.chunk_size) {
+        const uint64_t number = (offset - ring.region.offset + done) / ring.chunk_size;
+        const auto found = std::ranges::lower_bound(chunks_[index], number);
+        const std::span<char> part = into.subspan(done, std::min<size_t>(into.size() - done, ring.chunk_size));
+        if (found != chunks_[index].end() && *found == number)
+          memcpy(part.data(), &rings_[index][(found - chunks_[index].begin()) * ring.chunk_size], part.size());
+        else
+          std::ranges::fill(part, 0);
+      }
+      return into.size();
     }
     return read_(offset, into);
   }
@@ -97,19 +110,20 @@ class CopiedTrace {
   const ReadAt& read_;
   uint64_t length_;
   int retries_left_ = 20;
+  std::vector<uint64_t> chunks_[wire::kRingCount];  // The indices of those in `rings_`.
   std::vector<char> rings_[wire::kRingCount];
 };
 
 }  // namespace
 
 std::optional<Trace> read_copied_trace(const std::string& path, const ReadAt& read, uint64_t length,
-                                       const std::function<Liveness(const wire::Header&)>& liveness_of,
-                                       bool made_here) {
+                                       const std::function<Liveness(const wire::Header&)>& liveness_of, bool made_here,
+                                       Tail tail) {
   CopiedTrace file(read, length);
   wire::CopyHeader copy{}, later{};
   if (!file.read_header(copy)) return std::nullopt;
   for (const wire::RingIndex index : {wire::kFailureRing, wire::kCollectiveRing, wire::kCallRing})
-    file.read_ring(copy, index);
+    file.read_ring(copy, index, tail);
   if (file.read_header(later)) copy.header.definitions_used = later.header.definitions_used;
 
   Liveness liveness = liveness_of(copy.header);
@@ -120,7 +134,7 @@ std::optional<Trace> read_copied_trace(const std::string& path, const ReadAt& re
   if (liveness == Liveness::kAlive) copy.header.packed_ns = std::max<int64_t>(copy.copied_ns, 1);
   Trace trace(
       path, [&](uint64_t offset, std::span<char> into) { return file.read_settled(copy.header, offset, into); }, length,
-      [&](const wire::Header&) { return liveness; });
+      [&](const wire::Header&) { return liveness; }, tail);
   trace.read_on_own_host = made_here || liveness == Liveness::kAlive;
   trace.damaged |= file.torn && copy.writer_gone != 0;
   return trace;

@@ -72,12 +72,12 @@ void SpooledTraces::merge_into(std::vector<Source>& sources, const std::vector<s
       has_copy = true;
       if (source.pack_offset != 0 || source.make) continue;
       source.header = original.header;
-      source.make = [original, copy = source] {
+      source.make = [original, copy = source](Tail tail) {
         try {
-          return original.read();
+          return original.read(tail);
         } catch (const InputError&) {
           // The copier has finished meanwhile, and removed it.
-          return copy.read();
+          return copy.read(tail);
         }
       };
     }
@@ -92,8 +92,8 @@ void SpooledTraces::merge_into(std::vector<Source>& sources, const std::vector<s
       std::error_code error;
       return !fs::is_directory(path, error) && is_wanted(path);
     });
-    sources.back().make = [file, original] {
-      Trace trace = Source{fmt::format("/proc/self/fd/{}", file->get()), original.header}.read();
+    sources.back().make = [file, original](Tail tail) {
+      Trace trace = Source{fmt::format("/proc/self/fd/{}", file->get()), original.header}.read(tail);
       trace.path = original.path;
       return trace;
     };

@@ -58,6 +58,9 @@ enum class Type : uint16_t {
   kDeviceMemory,
   kMemoryTotal,
   kGpuClocks,
+  kChunkOwners,
+  kStreamKind,
+  kPadding,  // In a pack, in place of definitions that nothing refers to.
 };
 
 struct Definition {

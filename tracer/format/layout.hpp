@@ -1,4 +1,4 @@
-// The trace file's header and regions. docs/trace-format.md describes the whole format.
+// The trace file's header and regions. docs/contributing/trace-format.md describes the whole format.
 #pragma once
 
 #include <cstddef>
@@ -83,7 +83,9 @@ enum HeaderFlags : uint32_t {
   kReusedCommunicators = 1024,  // Records of long-closed communicators now describe newer ones.
   kNvmlSwitchedOff = 2048,
   kCountsCaughtExceptions = 4096,
-  kIsWrapper = 8192,  // It is `gputrace run` itself.
+  kIsWrapper = 8192,          // It is `gputrace run` itself.
+  kIsShortened = 16384,       // Set by a reader: only the ends of its rings were read.
+  kLacksStreamKinds = 32768,  // So a StreamKind may be about an earlier stream with the same handle.
 };
 
 struct Identity {
@@ -133,7 +135,10 @@ struct Header {
   uint32_t packed_liveness;
   uint32_t packed_on_own_host;
   uint64_t job_array;  // Equal for all tasks of a scheduler's job array; otherwise zero.
+  // The ChunkOwners. Zero in older traces and in packs; kTooManyOwners once that has been too small.
+  Id chunk_owners;
 };
+inline constexpr Id kTooManyOwners = UINT32_MAX;
 static_assert(sizeof(Header) == 704 && sizeof(Chunk) == 24 && kDropKinds <= 8);
 
 constexpr bool ended_well(const Header& header) {

@@ -19,7 +19,10 @@ PathText proc_path(int pid, std::string_view entry) {
 
 std::optional<ProcessStatus> process_status(int pid) {
   char buffer[1024];
-  std::string_view text = read_small_file(proc_path(pid, "stat").c_str(), buffer);
+  // The main thread's entry has all these fields, and spares the kernel a sum over every thread.
+  PathText path = proc_path(pid, "task/");
+  path << pid << "/stat";
+  std::string_view text = read_small_file(path.c_str(), buffer);
   const size_t name_start = text.find('(');
   const size_t name_end = text.rfind(')');
   if (name_start == std::string_view::npos || name_end == std::string_view::npos) return std::nullopt;

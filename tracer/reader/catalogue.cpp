@@ -49,8 +49,8 @@ Liveness liveness_when_packed(const wire::Header& header) {
   return static_cast<Liveness>(std::min(header.packed_liveness, 2U));
 }
 
-Trace read_packed(const Source& source, int file) {
-  const std::string bytes = unpack(source, file);
+Trace read_packed(const Source& source, int file, Tail tail) {
+  const std::string bytes = unpack(source, file, tail);
   // Or it would pass for a trace that was made here, which is trusted more.
   if (parse_header(source.path, bytes).packed_ns == 0)
     throw InputError(fmt::format("{} is damaged where it holds process {}", source.path, source.header.identity.pid));
@@ -119,7 +119,7 @@ class Finder {
     const auto pack = std::make_shared<Descriptor>(gunzip(path, file, room_for_packs_));
     for (const Source& packed : list_pack(path, pack->get(), problems)) {
       sources.push_back(packed);
-      sources.back().make = [pack, packed] { return read_packed(packed, pack->get()); };
+      sources.back().make = [pack, packed](Tail tail) { return read_packed(packed, pack->get(), tail); };
     }
     room_for_packs_ -= lseek(pack->get(), 0, SEEK_END);
   }
@@ -185,17 +185,17 @@ const wire::Identity& this_machine() {
 
 }  // namespace
 
-Trace Source::read() const try {
-  if (make) return make();
-  if (pack_offset != 0) return read_packed(*this, Descriptor(open_input(path)).get());
+Trace Source::read(Tail tail) const try {
+  if (make) return make(tail);
+  if (pack_offset != 0) return read_packed(*this, Descriptor(open_input(path)).get(), tail);
   const Descriptor file(open_trace(path));
   const wire::Identity& here = this_machine();
   const ReadAt read_at = [&](uint64_t offset, std::span<char> into) { return read_fully(file.get(), offset, into); };
   const auto length = static_cast<uint64_t>(lseek(file.get(), 0, SEEK_END));
   const auto liveness = [&](const wire::Header& current) { return writer_liveness(file.get(), current, here); };
   const bool made_here = field_text(header.identity.boot_id) == field_text(here.boot_id);
-  if (auto copied = read_copied_trace(path, read_at, length, liveness, made_here)) return std::move(*copied);
-  Trace trace(path, read_at, length, liveness);
+  if (auto copied = read_copied_trace(path, read_at, length, liveness, made_here, tail)) return std::move(*copied);
+  Trace trace(path, read_at, length, liveness, tail);
   trace.read_on_own_host = field_text(trace.header.identity.boot_id) == field_text(here.boot_id);
   return trace;
 } catch (const std::bad_alloc&) {
@@ -203,7 +203,7 @@ Trace Source::read() const try {
 }
 
 Trace Source::read_definitions() const try {
-  if (make || pack_offset != 0) return read();
+  if (make || pack_offset != 0) return read({0, 0});
   const Descriptor file(open_trace(path));
   wire::Header without_events = header;
   without_events.allocation_slots_used = 0;

@@ -14,11 +14,11 @@ struct Source {
   wire::Header header;
   uint64_t pack_offset = 0;  // Of the compressed trace; zero in a plain file.
   uint64_t pack_size = 0;
-  bool named = false;             // The user gave this file itself, not its folder or a sibling.
-  std::function<Trace()> make{};  // Set if the trace is not just what the file holds.
-  AttemptRange attempts{};        // Not `header.identity.attempt`, which is only what a variable said.
+  bool named = false;                 // The user gave this file itself, not its folder or a sibling.
+  std::function<Trace(Tail)> make{};  // Set if the trace is not just what the file holds.
+  AttemptRange attempts{};            // Not `header.identity.attempt`, which is only what a variable said.
 
-  Trace read() const;
+  Trace read(Tail tail = {}) const;
   // Cheaper than read(): the events and allocations may be left out.
   Trace read_definitions() const;
   // Now, or when it was packed.

@@ -68,7 +68,7 @@ void Trace::index_definitions() {
   const auto add = [&](wire::Id id, wire::Type type) {
     if (type == wire::Type::kNativeFrame || type == wire::Type::kPythonFrame)
       frame_ids_.push_back(id);
-    else if (type != wire::Type::kText)
+    else if (type != wire::Type::kText && type != wire::Type::kPadding)
       listed_.emplace_back(type, id);
     if (listed_.size() > limits::kRecords)
       throw InputError(fmt::format("{} holds more than {} definitions, which is the limit", path, limits::kRecords));
@@ -82,6 +82,9 @@ void Trace::index_definitions() {
   for (const auto& [id, offset] : late_offsets_) add(id, record_at(definitions, offset)->type);
   damaged |= !sound && missing_bytes == 0;
   for (const auto& names : all<wire::ApiNames>()) api_names_ = names.tail;
+  api_name_starts_.assign(1, 0);
+  for (size_t end = 0; (end = api_names_.find('\0', end) + 1) != 0 && api_name_starts_.size() <= UINT16_MAX;)
+    api_name_starts_.push_back(end);
 }
 
 // The writer has used communicators' records again. This puts them back in the order of their creation, and clears
@@ -127,9 +130,8 @@ std::string_view Trace::text(wire::Id id) const {
 }
 
 std::string_view Trace::api_name(const Event& event) const {
-  std::string_view names = api_names_;
-  for (size_t skipped = 0; skipped < event.api && !names.empty(); ++skipped) take_until(names, '\0');
-  const std::string_view name = take_until(names, '\0');
+  std::string_view rest = event.api < api_name_starts_.size() ? slice(api_names_, api_name_starts_[event.api]) : "";
+  const std::string_view name = take_until(rest, '\0');
   return name.empty() ? "unknown call" : name;
 }
 

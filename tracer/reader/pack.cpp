@@ -3,21 +3,85 @@
 #include <fmt/core.h>
 #include <zstd.h>
 
+#include "tracer/reader/event_filter.hpp"
 #include "tracer/reader/limits.hpp"
 
 namespace gputrace {
 namespace {
 
-constexpr size_t kLargestEntry = 1 << 20;
+constexpr size_t kLargestEntry = 128 << 10;
+constexpr Tail kShortestForm{256, 128}, kLongestShortForm{16384, 8192}, kLongForm{8192, 100'000};
+constexpr size_t kExactCollectives = 2048;
+// A reader that wants fewer calls than this gets the short form.
+constexpr size_t kWorthTheLongForm = 30'000;
+constexpr size_t kMostAddedByLongForm = 16 << 20;
 
-std::string compress(const std::string& bytes) {
+struct SkippedFrame {
+  uint32_t magic = ZSTD_MAGIC_SKIPPABLE_START;
+  uint32_t size;
+};
+
+// What `bytes` shares with `known` takes no room.
+std::string compress(std::string_view bytes, std::string_view known = {}) {
   const std::unique_ptr<ZSTD_CCtx, decltype(&ZSTD_freeCCtx)> context(ZSTD_createCCtx(), ZSTD_freeCCtx);
   ZSTD_CCtx_setParameter(context.get(), ZSTD_c_checksumFlag, 1);
-  std::string compressed(ZSTD_compressBound(bytes.size()), '\0');
-  const size_t size = ZSTD_compress2(context.get(), compressed.data(), compressed.size(), bytes.data(), bytes.size());
+  ZSTD_CCtx_refPrefix(context.get(), known.data(), known.size());
+  const size_t room = ZSTD_compressBound(bytes.size());
+  const std::unique_ptr<char[]> compressed(new char[room]);
+  const size_t size = ZSTD_compress2(context.get(), compressed.get(), room, bytes.data(), bytes.size());
   if (ZSTD_isError(size) != 0) throw InputError(fmt::format("cannot compress a trace: {}", ZSTD_getErrorName(size)));
-  compressed.resize(size);
-  return compressed;
+  return {compressed.get(), size};
+}
+
+// Empty if the frame is damaged, or would be larger than `most`.
+std::string decompress(std::string_view frame, uint64_t most, std::string_view known = {}) {
+  static thread_local const std::unique_ptr<ZSTD_DCtx, decltype(&ZSTD_freeDCtx)> context(ZSTD_createDCtx(),
+                                                                                         ZSTD_freeDCtx);
+  const uint64_t size = ZSTD_getFrameContentSize(frame.data(), frame.size());
+  if (size > most) return {};
+  std::string bytes(size, '\0');
+  ZSTD_DCtx_reset(context.get(), ZSTD_reset_session_and_parameters);
+  ZSTD_DCtx_refPrefix(context.get(), known.data(), known.size());
+  if (ZSTD_decompressDCtx(context.get(), bytes.data(), size, frame.data(), frame.size()) != size) return {};
+  return bytes;
+}
+
+Trace end_of(const Trace& trace, Tail tail) {
+  Trace end = trace.copy();
+  end.keep_latest(tail.calls, tail.collectives);
+  end.blank_unused_frames();
+  return end;
+}
+
+size_t event_count(const Trace& trace) { return trace.calls.size() + trace.collectives.size() + trace.spans.size(); }
+
+Trace short_form(const Trace& trace, const std::function<bool(Trace)>& is_enough) {
+  Trace longest = end_of(trace, kLongestShortForm);
+  longest.drop_repeated_polls();
+  for (Tail tail = kShortestForm; tail.calls < kLongestShortForm.calls; tail = {tail.calls * 4, tail.collectives * 4}) {
+    Trace end = end_of(longest, tail);
+    if (!is_enough || is_enough(end.copy())) return end;
+  }
+  return longest;
+}
+
+// Collectives are what other nodes' packs are compared with, so they give way last. Empty if nothing worth it fits.
+std::string long_form(Trace& trace, const Trace& brief, std::string_view known, size_t room) {
+  for (Tail tail = kLongForm;;) {
+    if (trace.calls.size() > tail.calls) trace.drop_repeated_polls();
+    trace.keep_latest(std::max(tail.calls, brief.calls.size()), std::max(tail.collectives, brief.collectives.size()));
+    if (event_count(trace) <= event_count(brief)) return {};
+    trace.round_older_collectives(kExactCollectives);
+    trace.blank_unused_frames();
+    std::string bytes = trace.serialise();
+    filter_events(bytes);
+    const std::string frame = compress(bytes, known);
+    if (frame.size() <= room && bytes.size() <= known.size() + kMostAddedByLongForm) return frame;
+    if (tail.calls == 0) return {};
+    const double share = std::min(static_cast<double>(room) / static_cast<double>(frame.size()), 0.8);
+    tail = {static_cast<size_t>(static_cast<double>(std::min(tail.calls, trace.calls.size())) * share * share),
+            static_cast<size_t>(static_cast<double>(std::min(tail.collectives, trace.collectives.size())) * share)};
+  }
 }
 
 template <class Record>
@@ -30,7 +94,7 @@ uint64_t unpacked_size(int file, uint64_t offset, uint64_t compressed_size) {
   char start[18];  // The longest header of a zstd frame.
   if (!read_record(file, offset, start)) return 0;
   const uint64_t size = ZSTD_getFrameContentSize(start, sizeof start);
-  return size < ZSTD_CONTENTSIZE_ERROR && compressed_size / 2 <= size ? size : 0;
+  return size < ZSTD_CONTENTSIZE_ERROR && compressed_size / 2 <= size + kLargestEntry ? size : 0;
 }
 
 class PackLister {
@@ -109,23 +173,29 @@ std::string pack_start(uint32_t count) {
   return {reinterpret_cast<const char*>(&header), sizeof header};
 }
 
-std::string pack_entry(Trace& trace) {
-  // Collectives are what other nodes' packs are compared with, so they get most of the room.
-  for (size_t most_calls = 8192, most_collectives = 65536;;
-       most_calls = most_calls * 2 / 3, most_collectives = most_collectives * 2 / 3) {
-    trace.keep_latest(most_calls, most_collectives);
-    trace.blank_unused_frames();
-    const std::string bytes = trace.serialise();
-    if (bytes.size() > limits::kUnpackedTrace) {
-      throw InputError(fmt::format("{} has more definitions than the {} MiB that a pack takes for one process",
-                                   trace.path, limits::kUnpackedTrace >> 20));
-    }
-    const std::string compressed = compress(bytes);
-    if (compressed.size() + sizeof(PackEntry) + sizeof(PackHeader) > kLargestEntry && most_calls > 128) continue;
-    PackEntry entry{compressed.size()};
-    memcpy(&entry.header, bytes.data(), sizeof entry.header);
-    return std::string(reinterpret_cast<const char*>(&entry), sizeof entry) + compressed;
+std::string pack_entry(Trace& trace, const std::function<bool(Trace)>& is_enough) {
+  Trace brief = short_form(trace, is_enough);
+  const size_t events_in_trace = event_count(trace);
+  if (event_count(brief) < events_in_trace) brief.header.flags |= wire::kIsShortened;
+  const std::string bytes = brief.serialise();
+  if (bytes.size() > limits::kUnpackedTrace) {
+    throw InputError(fmt::format("{} has more definitions than the {} MiB that a pack takes for one process",
+                                 trace.path, limits::kUnpackedTrace >> 20));
   }
+  std::string frames = compress(bytes);
+  // Even a process with very many definitions gets some room for its events.
+  const size_t used =
+      std::min(frames.size() + sizeof(PackHeader) + sizeof(PackEntry) + sizeof(SkippedFrame), kLargestEntry / 8 * 7);
+  trace.header.flags &= ~wire::kIsShortened;
+  if (const std::string longer =
+          event_count(brief) < events_in_trace ? long_form(trace, brief, bytes, kLargestEntry - used) : "";
+      !longer.empty()) {
+    const SkippedFrame head{.size = static_cast<uint32_t>(longer.size())};
+    frames.append(reinterpret_cast<const char*>(&head), sizeof head).append(longer);
+  }
+  PackEntry entry{frames.size()};
+  memcpy(&entry.header, bytes.data(), sizeof entry.header);
+  return std::string(reinterpret_cast<const char*>(&entry), sizeof entry) + frames;
 }
 
 std::vector<Source> list_pack(const std::string& path, int file, std::vector<std::string>& problems) {
@@ -139,7 +209,7 @@ std::vector<Source> list_pack(const std::string& path, int file, std::vector<std
   return std::move(lister.sources);
 }
 
-std::string unpack(const Source& source, int file) {
+std::string unpack(const Source& source, int file, Tail tail) {
   const int pid = source.header.identity.pid;
   const uint64_t size = unpacked_size(file, source.pack_offset, source.pack_size);
   if (size > limits::kUnpackedTrace) {
@@ -149,9 +219,15 @@ std::string unpack(const Source& source, int file) {
   std::string compressed(size != 0 ? source.pack_size : 0, '\0');
   compressed.resize(
       std::max<ssize_t>(pread(file, compressed.data(), compressed.size(), static_cast<off_t>(source.pack_offset)), 0));
-  std::string bytes(size, '\0');
-  if (size == 0 || ZSTD_decompress(bytes.data(), size, compressed.data(), compressed.size()) != size)
-    throw InputError(fmt::format("{} is damaged where it holds process {}", source.path, pid));
+  const size_t short_size =
+      std::min(ZSTD_findFrameCompressedSize(compressed.data(), compressed.size()), compressed.size());
+  std::string bytes = decompress(slice(compressed, 0, short_size), size);
+  const std::string_view longer = slice(compressed, short_size + sizeof(SkippedFrame));
+  if (!bytes.empty() && !longer.empty() && tail.calls >= kWorthTheLongForm) {
+    bytes = decompress(longer, size + kMostAddedByLongForm, bytes);
+    if (!restore_events(bytes)) bytes.clear();
+  }
+  if (bytes.empty()) throw InputError(fmt::format("{} is damaged where it holds process {}", source.path, pid));
   return bytes;
 }
 

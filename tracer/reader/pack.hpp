@@ -1,4 +1,5 @@
-// A pack: this header, then for each process a PackEntry and its trace, compressed with zstd.
+// A pack: this header, then for each process a PackEntry and the end of its trace, compressed with zstd. If the process
+// has more events, a longer form follows in a frame that zstd skips. A report on a large job reads only the short ones.
 #pragma once
 
 #include "tracer/reader/catalogue.hpp"
@@ -20,11 +21,13 @@ struct PackEntry {
 };
 
 std::string pack_start(uint32_t count);
-// Drops the trace's older events until the entry takes at most 1 MiB, as far as that is possible.
-std::string pack_entry(Trace& trace);
-
+// How much of a trace pack_entry() can use.
+inline constexpr Tail kPackedTail{16384, Tail::kAll};
+// The short form is lengthened until `is_enough` holds of it. The long one takes what is left of 128 KiB.
+std::string pack_entry(Trace& trace, const std::function<bool(Trace)>& is_enough = {});
 // What is readable of a cut-off pack is listed, and the rest reported in `problems`.
 std::vector<Source> list_pack(const std::string& path, int file, std::vector<std::string>& problems);
-std::string unpack(const Source& source, int file);
+// The short form has at least what `is_enough` asked for, whatever `tail` says.
+std::string unpack(const Source& source, int file, Tail tail);
 
 }  // namespace gputrace

@@ -1,10 +1,12 @@
 // Making a trace smaller: in memory when there are thousands, and for packs.
 #include <algorithm>
+#include <bit>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "tracer/format/names.hpp"
 #include "tracer/format/profile.hpp"
+#include "tracer/format/results.hpp"
 #include "tracer/format/snapshot.hpp"
 #include "tracer/format/totals.hpp"
 #include "tracer/reader/trace.hpp"
@@ -26,17 +28,81 @@ void append(std::string& bytes, const T* items, size_t count = 1) {
 
 }  // namespace
 
+Trace Trace::copy() const {
+  Trace other(*this);
+  for (std::vector<const Event*>* events : {&other.calls, &other.collectives}) {
+    for (const Event*& event : *events) {
+      if (!lies_in(definitions, event)) continue;
+      event = reinterpret_cast<const Event*>(other.definitions.data() +
+                                             (reinterpret_cast<const char*>(event) - definitions.data()));
+    }
+  }
+  other.index_definitions();
+  return other;
+}
+
+void Trace::drop_repeated_polls() {
+  // By thread and handle: whether there was a poll before the last, and the place of the last.
+  std::map<std::tuple<int32_t, uint64_t, uint64_t>, std::pair<bool, size_t>> runs;
+  for (size_t index = 0; index < calls.size(); ++index) {
+    const Event& event = *calls[index];
+    const bool is_poll = event.kind == wire::Kind::kPollEvent || event.kind == wire::Kind::kPollStream;
+    if (!is_poll || event.result != cuda_result::kNotReady) {
+      if (event.kind != wire::Kind::kSelectDevice) runs.clear();
+      continue;
+    }
+    const auto& handles = event.payload<wire::Handles>();
+    const auto [run, is_first] = runs.try_emplace({event.thread, handles.stream, handles.object}, false, index);
+    auto& [has_earlier, last] = run->second;
+    if (is_first) continue;
+    if (std::exchange(has_earlier, true)) calls[last] = nullptr;
+    last = index;
+  }
+  std::erase(calls, nullptr);
+}
+
+void Trace::round_older_collectives(size_t exact) {
+  constexpr double kLargestErrorNs = 500'000;
+  const double ticks_allowed = kLargestErrorNs / header.clock.ns_per_tick;
+  if (collectives.size() <= exact || !(ticks_allowed >= 1 && ticks_allowed < 1e9)) return;
+  const uint64_t unit = std::bit_floor(static_cast<uint64_t>(ticks_allowed));
+  // A kept copy is matched with its original by its time.
+  std::unordered_set<uint64_t> kept;
+  for (const auto& record : all<wire::KeptEvent>()) {
+    if (const Event* event = event_in(record.tail)) kept.insert(event->begin);
+  }
+  // Among the calls that are left, times tell the order of the work on a stream.
+  const uint64_t until = std::min(collectives[collectives.size() - exact]->begin, complete_since);
+  uint64_t before = 0;
+  for (const Event* stored : collectives) {
+    auto& event = const_cast<Event&>(*stored);
+    if (event.begin >= until) return;
+    if (event.kind == wire::Kind::kCollective && event.result == 0 && event.begin > before &&
+        !kept.contains(event.begin)) {
+      const uint64_t gap = event.begin - before;
+      event.end = event.begin = before + (gap < unit ? std::bit_floor(gap) : gap / unit * unit);
+    }
+    before = event.begin;
+  }
+}
+
 void Trace::keep_latest(size_t most_calls, size_t most_collectives) {
   const auto reduce = [&](wire::RingIndex index, std::vector<const Event*>& events, size_t most) {
     if (events.size() <= most) return;
     const size_t first_whole = events.size() - most;
     if (index == wire::kCallRing && most != 0) complete_since = std::max(complete_since, events[first_whole]->begin);
     std::unordered_map<int32_t, int> seen;
+    int32_t thread = 0;
+    int* count = nullptr;
     std::vector<const Event*> chosen;
     size_t bytes = 0;
     for (size_t i = events.size(); i-- > 0;) {
       const Event* event = events[i];
-      const bool among_threads_last = most != 0 && seen.size() < 256 && ++seen[event->thread] <= kLastOfEachThread;
+      if (count == nullptr || thread != event->thread) {
+        thread = event->thread;
+        count = most != 0 && seen.size() < 256 ? &seen[thread] : nullptr;
+      }
+      const bool among_threads_last = count != nullptr && ++*count <= kLastOfEachThread;
       if (i >= first_whole || among_threads_last || event->failed() || !event->returned()) {
         chosen.push_back(event);
         bytes += event->size;
@@ -45,7 +111,7 @@ void Trace::keep_latest(size_t most_calls, size_t most_collectives) {
         header.rings[index].overwritten_launches += event->kind == wire::Kind::kLaunch ? 1 : 0;
       }
     }
-    std::unique_ptr<char[]> storage(new char[bytes]);
+    std::shared_ptr<char[]> storage(new char[bytes]);
     std::vector<const Event*> copies;
     char* next = storage.get();
     for (auto event = chosen.rbegin(); event != chosen.rend(); next += (*event++)->size) {
@@ -62,9 +128,17 @@ void Trace::keep_latest(size_t most_calls, size_t most_collectives) {
 }
 
 void Trace::blank_unused_frames() {
-  std::unordered_set<wire::Id> used;
+  std::vector<bool> used(definitions.size() / 8 + 1);
+  std::unordered_set<wire::Id> late_used;
+  const auto is_used = [&](wire::Id id) { return id < used.size() ? used[id] : late_used.contains(id); };
   const auto mark_stack = [&]<class Record>(wire::Id id) {
-    for (auto frame = find<Record>(id); frame && used.insert(frame->id).second;) frame = find<Record>(frame->caller);
+    while (const auto frame = is_used(id) ? std::nullopt : find<Record>(id)) {
+      if (id < used.size())
+        used[id] = true;
+      else
+        late_used.insert(id);
+      id = frame->caller;
+    }
   };
   const auto mark = [&](wire::Site site) {
     mark_stack.operator()<wire::NativeFrame>(site.native);
@@ -92,10 +166,23 @@ void Trace::blank_unused_frames() {
     mark(record.site);
     mark(record.before);
   }
+  wire::Definition* padding = nullptr;  // The one that the record before this is part of.
   for_each_definition([&](wire::Id id, wire::Type type, std::span<char> body) {
-    if ((type == wire::Type::kNativeFrame || type == wire::Type::kPythonFrame) && !used.contains(id))
-      std::fill(body.begin(), body.end(), 0);
+    const bool is_frame = type == wire::Type::kNativeFrame || type == wire::Type::kPythonFrame;
+    if (!(is_frame && !is_used(id)) && type != wire::Type::kChunkOwners && type != wire::Type::kPadding) return;
+    std::ranges::fill(body, 0);
+    if (wire::is_late(id)) return;
+    auto* head = reinterpret_cast<wire::Definition*>(body.data()) - 1;
+    if (padding == nullptr ||
+        reinterpret_cast<char*>(padding) + wire::align8(padding->size) != reinterpret_cast<char*>(head)) {
+      padding = head;
+      *padding = {head->size, wire::Type::kPadding};
+    } else {
+      padding->size = wire::align8(padding->size) + std::exchange(*head, {}).size;
+    }
   });
+  header.chunk_owners = 0;
+  index_definitions();
 }
 
 void Trace::add_definitions(std::string_view records) {
@@ -111,12 +198,15 @@ void Trace::add_definitions(std::string_view records) {
 
 std::string Trace::serialise() const {
   wire::Header packed = header;
+  packed.chunk_owners = 0;
   std::string bytes(sizeof packed, '\0');
   const auto add_region = [&](std::string_view content) {
     const wire::Region region{bytes.size(), content.size()};
     bytes.append(content).resize(wire::align8(bytes.size()));
     return region;
   };
+  packed.definitions = add_region({definitions.data(), definitions.size()});
+  packed.definitions_used = definitions.size();
   const auto add_ring = [&](wire::RingIndex index, const std::string& records) {
     const wire::Chunk chunk{1, 0, static_cast<uint32_t>(records.size())};
     std::string content;
@@ -156,8 +246,6 @@ std::string Trace::serialise() const {
   // A stump of a record, so that the copy of a damaged trace reads as damaged too.
   if (damaged) records.append(8, '\0');
   add_ring(wire::kFailureRing, records);
-  packed.definitions = add_region({definitions.data(), definitions.size()});
-  packed.definitions_used = definitions.size();
   packed.allocations =
       add_region({reinterpret_cast<const char*>(allocations.data()), allocations.size() * sizeof(wire::Allocation)});
   packed.allocation_slots_used = allocations.size();

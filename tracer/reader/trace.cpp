@@ -1,38 +1,17 @@
 #include "tracer/reader/trace.hpp"
 
 #include <fmt/core.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <map>
-#include <memory>
 
 #include "tracer/format/results.hpp"
-#include "tracer/reader/limits.hpp"
 
 namespace gputrace {
 namespace {
 
 using wire::Kind;
-
-// Faulting in a full ring one small page at a time takes longer than copying it.
-void prefer_huge_pages(std::span<char> bytes) {
-  constexpr size_t kHugePage = 2 << 20;
-  void* start = bytes.data();
-  size_t size = bytes.size();
-  if (std::align(kHugePage, kHugePage, start, size) != nullptr) madvise(start, size - size % kHugePage, MADV_HUGEPAGE);
-}
-
-// How much of the region's first `wanted` bytes the file really has.
-uint64_t available(const wire::Region& region, uint64_t wanted, uint64_t length) {
-  return region.offset >= length ? 0 : std::min({wanted, region.size, length - region.offset});
-}
-
-uint64_t bytes_in_use(const wire::Ring& ring) {
-  return std::min<uint64_t>(ring.tickets, ring.chunk_count) * ring.chunk_size;
-}
 
 // False if the header puts records where the file has no room. Throws if reading would take more than the file holds.
 bool check_regions(const std::string& path, const wire::Header& header, uint64_t length) {
@@ -60,37 +39,6 @@ std::string_view wrapping_of(std::string_view start) {
   }
   return slice(start, 257).starts_with("ustar") ? "tar" : "";
 }
-
-// A chunk that its thread still owned when its turn came outlives the thread's later ones. What is left of each thread
-// must be its newest calls without a hole, so such chunks count as overwritten. `order` is oldest first.
-void drop_chunks_before_holes(std::string_view bytes, const std::vector<wire::Chunk>& chunks,
-                              std::vector<size_t>& order, wire::Ring& ring) {
-  struct History {
-    uint16_t oldest_serial = 1;
-    bool has_hole = false;
-  };
-  std::map<int32_t, History> threads;
-  std::vector<size_t> unbroken;
-  for (auto index = order.rbegin(); index != order.rend(); ++index) {
-    const wire::Chunk& chunk = chunks[*index];
-    const Event* first = event_in(slice(bytes, *index * ring.chunk_size + sizeof chunk, chunk.used));
-    if (first != nullptr && first->thread != 0 && chunk.serial != 0) {
-      History& history = threads[first->thread];
-      // Before a thread's first chunk come those of an earlier thread with the same id.
-      history.has_hole |= history.oldest_serial != 1 && history.oldest_serial != wire::serial_after(chunk.serial);
-      history.oldest_serial = chunk.serial;
-      if (history.has_hole) {
-        ring.overwritten_records += chunk.records;
-        ring.overwritten_launches += chunk.launches;
-        continue;
-      }
-    }
-    unbroken.push_back(*index);
-  }
-  order.assign(unbroken.rbegin(), unbroken.rend());
-}
-
-bool earlier(const Event* one, const Event* other) { return one->begin < other->begin; }
 
 }  // namespace
 
@@ -145,7 +93,7 @@ wire::Header parse_header(const std::string& path, std::string_view start) {
 }
 
 Trace::Trace(std::string file_path, const ReadAt& read, uint64_t length,
-             const std::function<Liveness(const wire::Header&)>& liveness_of)
+             const std::function<Liveness(const wire::Header&)>& liveness_of, Tail tail)
     : path(std::move(file_path)) {
   char start[sizeof header];
   header = parse_header(path, {start, read(0, start)});
@@ -163,12 +111,12 @@ Trace::Trace(std::string file_path, const ReadAt& read, uint64_t length,
   complete_since = header.packed_complete_since;
 
   // Rings first: whatever an event refers to was defined before it.
-  read_events(read, length, wire::kCallRing, calls);
+  read_events(read, length, wire::kCallRing, tail, calls);
   std::erase_if(calls, [&](const Event* event) {
     if (event->is_span()) spans.push_back({*event, event->payload<wire::Span>()});
     return event->is_span();
   });
-  read_events(read, length, wire::kCollectiveRing, collectives);
+  read_events(read, length, wire::kCollectiveRing, tail, collectives);
   read_failures(read, length);
   launches = header.rings[wire::kCallRing].overwritten_launches +
              std::count_if(calls.begin(), calls.end(), [](const Event* event) { return event->kind == Kind::kLaunch; });
@@ -188,129 +136,6 @@ Trace::Trace(std::string file_path, const ReadAt& read, uint64_t length,
   index_definitions();
   if (has(wire::kReusedCommunicators)) reorder_communicators();
   add_kept_events();
-}
-
-std::vector<std::string_view> Trace::read_chunks(const ReadAt& read, uint64_t length, wire::RingIndex index) {
-  const wire::Ring& ring = header.rings[index];
-  if (ring.chunk_size <= sizeof(wire::Chunk) || ring.chunk_size % 8 != 0) {
-    damaged = true;
-    return {};
-  }
-  const uint64_t size = available(ring.region, bytes_in_use(ring), length);
-  rings_[index].reset(new char[size]);
-  const std::span<char> bytes(rings_[index].get(), size);
-  prefer_huge_pages(bytes);
-  const auto copy_and_list = [&](std::span<char> into) {
-    std::vector<wire::Chunk> chunks;
-    const size_t got = read(ring.region.offset, into);
-    std::fill(into.begin() + got, into.end(), 0);
-    for (size_t offset = 0; offset + sizeof(wire::Chunk) <= size; offset += ring.chunk_size) {
-      chunks.push_back(*reinterpret_cast<const wire::Chunk*>(&into[offset]));
-    }
-    return chunks;
-  };
-  std::vector<wire::Chunk> chunks = copy_and_list(bytes);
-  // With a live writer: what was committed before a copy began, in a chunk not reused by its end, is whole.
-  if (liveness != Liveness::kEnded && header.packed_ns == 0) {
-    copy_and_list(bytes);
-    std::vector<char> scratch(size);
-    const std::vector<wire::Chunk> after = copy_and_list(scratch);
-    for (size_t i = 0; i < chunks.size(); ++i) {
-      if (after[i].generation == chunks[i].generation) continue;
-      header.rings[index].overwritten_records += std::max(chunks[i].records, 1U);
-      chunks[i].generation = 0;
-    }
-  }
-
-  std::vector<size_t> order;
-  for (size_t i = 0; i < chunks.size(); ++i) {
-    if (chunks[i].generation != 0) order.push_back(i);
-  }
-  // A thread that is stopped as it takes a chunk leaves one blank. More are pages that never reached the disk.
-  constexpr size_t kMostBlank = 64;
-  const size_t blank = chunks.size() - order.size();
-  const bool lost_all = blank != 0 && order.empty() && header.ending == wire::Ending::kExited;
-  damaged |= liveness == Liveness::kEnded && ring.overwritten_records == 0 && (blank > kMostBlank || lost_all);
-  std::sort(order.begin(), order.end(),
-            [&](size_t a, size_t b) { return chunks[a].generation < chunks[b].generation; });
-  if (index != wire::kFailureRing && ring.tickets > ring.chunk_count)
-    drop_chunks_before_holes({bytes.data(), size}, chunks, order, header.rings[index]);
-  std::vector<std::string_view> contents;
-  for (const size_t i : order) {
-    damaged |= chunks[i].used > ring.chunk_size - sizeof(wire::Chunk);
-    const std::string_view chunk = slice({bytes.data(), size}, i * ring.chunk_size, ring.chunk_size);
-    contents.push_back(slice(chunk, sizeof(wire::Chunk), chunks[i].used));
-    // An idle thread's chunk can be far older than the last lap.
-    const bool starts_last_lap =
-        ring.tickets > ring.chunk_count && chunks[i].generation > ring.tickets - ring.chunk_count;
-    if (const Event* first = event_in(contents.back());
-        index == wire::kCallRing && starts_last_lap && complete_since == 0 && first != nullptr) {
-      complete_since = first->begin;
-    }
-  }
-  if (index == wire::kCallRing) complete_since = std::max(complete_since, ring.overwritten_until);
-  return contents;
-}
-
-void Trace::read_events(const ReadAt& read, uint64_t length, wire::RingIndex index, std::vector<const Event*>& events) {
-  for (std::string_view chunk : read_chunks(read, length, index)) {
-    while (const Event* event = event_in(chunk)) {
-      events.push_back(event);
-      chunk.remove_prefix(event->size);
-    }
-    // A launch states its new size just before its operands are committed.
-    auto* last = reinterpret_cast<Event*>(const_cast<char*>(chunk.data()));
-    if (chunk.size() == sizeof(Event) + sizeof(wire::Launch) && last->kind == Kind::kLaunch) {
-      last->size = chunk.size();
-      events.push_back(last);
-    } else if (!chunk.empty() && missing_bytes == 0) {
-      damaged = true;
-    }
-  }
-  if (!std::is_sorted(events.begin(), events.end(), earlier)) std::stable_sort(events.begin(), events.end(), earlier);
-}
-
-void Trace::read_failures(const ReadAt& read, uint64_t length) {
-  for (std::string_view chunk : read_chunks(read, length, wire::kFailureRing)) {
-    while (chunk.size() >= sizeof(wire::Failure)) {
-      Failure failure{};
-      memcpy(&failure.head, chunk.data(), sizeof failure.head);
-      const size_t value_bytes = failure.head.value_count * sizeof(wire::Value);
-      if (failure.head.size > chunk.size() || failure.head.size < sizeof(wire::Failure) + value_bytes) break;
-      std::string_view rest = slice(chunk.substr(0, failure.head.size), sizeof(wire::Failure));
-      const auto take = [&](size_t size) { return slice(std::exchange(rest, slice(rest, size)), 0, size); };
-      failure.values = Defined<wire::Text>{{}, 0, take(value_bytes)}.items<wire::Value>();
-      failure.type = take(failure.head.type_size);
-      failure.message = take(failure.head.message_size);
-      failure.cell = take(failure.head.cell_size);
-      chunk.remove_prefix(failure.head.size);
-      failures.push_back(std::move(failure));
-    }
-    damaged |= !chunk.empty() && missing_bytes == 0;
-  }
-  rings_[wire::kFailureRing].reset();
-}
-
-void Trace::add_kept_events() {
-  // For each ring: by time, and then by thread.
-  std::map<uint64_t, std::map<int32_t, const Event*>> kept_calls, kept_collectives;
-  size_t count = 0;
-  for (const auto& kept : all<wire::KeptEvent>()) {
-    const Event* event = event_in(kept.tail);
-    if (event != nullptr && ++count <= limits::kKeptEvents)
-      (event->is_nccl() ? kept_collectives : kept_calls)[event->begin].emplace(event->thread, event);
-    else
-      damaged = true;
-  }
-  for (const auto& [events, kept] : {std::pair(&calls, &kept_calls), std::pair(&collectives, &kept_collectives)}) {
-    const auto known = static_cast<ptrdiff_t>(events->size());
-    for (auto& [begin, by_thread] : *kept) {
-      const auto same = std::equal_range(events->begin(), events->begin() + known, by_thread.begin()->second, earlier);
-      for (auto event = same.first; event != same.second; ++event) by_thread.erase((*event)->thread);
-      for (const auto& [thread, event] : by_thread) events->push_back(event);
-    }
-    std::inplace_merge(events->begin(), events->begin() + known, events->end(), earlier);
-  }
 }
 
 int64_t Trace::time_ns(uint64_t ticks) const {

@@ -16,6 +16,7 @@
 #include "tracer/format/failures.hpp"
 #include "tracer/format/text.hpp"
 #include "tracer/inspect/process_status.hpp"
+#include "tracer/reader/tail.hpp"
 #include "tracer/values/input_error.hpp"
 
 namespace gputrace {
@@ -68,16 +69,15 @@ struct Defined : Record {
   }
 };
 
-// Copies bytes of a trace file, and returns how many there were.
-using ReadAt = std::function<size_t(uint64_t offset, std::span<char> into)>;
-
 class Trace {
  public:
   // Throws InputError if not even the header can be used.
   Trace(std::string path, const ReadAt& read, uint64_t length,
-        const std::function<Liveness(const wire::Header&)>& liveness_of);
+        const std::function<Liveness(const wire::Header&)>& liveness_of, Tail tail = {});
   Trace(Trace&&) = default;
   Trace& operator=(Trace&&) = default;
+  // The copy shares the events' memory with this one.
+  Trace copy() const;
 
   template <class Record>
   std::optional<Defined<Record>> find(wire::Id id) const {
@@ -112,7 +112,11 @@ class Trace {
 
   // Frees all but the newest events, each thread's last few, and those that the writer kept.
   void keep_latest(size_t most_calls, size_t most_collectives);
-  // Zeroes the frames that nothing refers to any more, so that they compress to nothing and all ids stay valid.
+  // Drops the polls that lie between two others with the same answer of "not ready".
+  void drop_repeated_polls();
+  // Makes the times of all but the newest collectives less exact, by under a millisecond, so that they compress well.
+  void round_older_collectives(size_t exact);
+  // Turns the frames that nothing refers to any more into padding, which compresses to nothing and keeps all ids valid.
   void blank_unused_frames();
   // False if it met a damaged record.
   bool for_each_definition(const std::function<void(wire::Id, wire::Type, std::span<char> body)>& visit);
@@ -139,13 +143,16 @@ class Trace {
   uint64_t complete_since = 0;
 
  private:
+  Trace(const Trace&) = default;
+
   // Null unless a whole record lies there.
   const wire::Definition* definition_at(wire::Id id) const;
   void move_late_definitions();
   void reorder_communicators();
   void index_definitions();
-  std::vector<std::string_view> read_chunks(const ReadAt& read, uint64_t length, wire::RingIndex index);
-  void read_events(const ReadAt& read, uint64_t length, wire::RingIndex index, std::vector<const Event*>& events);
+  std::vector<std::string_view> read_chunks(const ReadAt& read, uint64_t length, wire::RingIndex index, Tail tail);
+  void read_events(const ReadAt& read, uint64_t length, wire::RingIndex index, Tail tail,
+                   std::vector<const Event*>& events);
   void read_failures(const ReadAt& read, uint64_t length);
   void add_kept_events();
 
@@ -153,7 +160,8 @@ class Trace {
   std::vector<wire::Id> frame_ids_;
   std::map<wire::Id, size_t> late_offsets_;
   std::string_view api_names_;
-  std::unique_ptr<char[]> rings_[wire::kRingCount];
+  std::vector<uint32_t> api_name_starts_;
+  std::shared_ptr<char[]> rings_[wire::kRingCount];
 };
 
 // Throws InputError unless the bytes start a trace that this version can read.

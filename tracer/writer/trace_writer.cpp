@@ -28,6 +28,7 @@ uint64_t share_for(wire::Type type, uint64_t capacity, Extent extent) {
     case wire::Type::kName:
     case wire::Type::kProcessGroup:
     case wire::Type::kGraphNode:
+    case wire::Type::kStreamKind:
       return extent == Extent::kFull ? capacity / 2 : capacity / 8 * 7;
     case wire::Type::kTimeTotal:
     case wire::Type::kMemoryTotal:
@@ -88,7 +89,43 @@ void TraceWriter::give_up(wire::Chunk* chunk, wire::RingIndex ring) const {
   store_release(chunk->owned, 0);
 }
 
+wire::ChunkOwner* TraceWriter::take_owner_slot(wire::RingIndex ring) {
+  const std::atomic_ref id(header().chunk_owners);
+  if (wire::Id none = 0; id == 0) {
+    static constexpr wire::ChunkOwner kFree[2 * wire::kOwnersOfEachRing]{};
+    const wire::Id made = try_define(wire::ChunkOwners{}, bytes_of(kFree, std::size(kFree)));
+    id.compare_exchange_strong(none, made != 0 ? made : wire::kTooManyOwners);
+  }
+  auto* slots = reinterpret_cast<wire::ChunkOwner*>(find<wire::ChunkOwners>(id));
+  for (size_t attempt = 0; slots != nullptr && attempt < wire::kOwnersOfEachRing; ++attempt) {
+    // In steps of five, so that the first threads share no cache line.
+    wire::ChunkOwner& slot =
+        slots[(ring == wire::kCallRing ? wire::kOwnersOfEachRing : 0) + attempt * 5 % wire::kOwnersOfEachRing];
+    if (std::atomic_ref(slot.is_taken).exchange(1, std::memory_order_acquire) == 0) return &slot;
+  }
+  id = wire::kTooManyOwners;
+  return nullptr;
+}
+
+// The thread leaves the cursor's chunk for `next`, or with null for good.
+void TraceWriter::note_move(Cursor& cursor, wire::RingIndex ring, const wire::Chunk* next) {
+  if (cursor.owner == nullptr && next != nullptr && ring != wire::kFailureRing) cursor.owner = take_owner_slot(ring);
+  wire::ChunkOwner* owner = cursor.owner;
+  if (owner == nullptr) return;
+  const wire::Ring& place = header().rings[ring];
+  const auto offset =
+      static_cast<uint32_t>(reinterpret_cast<uint64_t>(next) - reinterpret_cast<uint64_t>(base_) - place.region.offset);
+  owner->previous = next != nullptr ? owner->chunk : 0;
+  owner->chunk = next != nullptr ? offset / place.chunk_size + 1 : 0;
+  if (cursor.chunk != nullptr) {
+    owner->records += cursor.chunk->records;
+    owner->launches += cursor.chunk->launches;
+  }
+  if (next == nullptr) store_release(owner->is_taken, 0);
+}
+
 void TraceWriter::release(Cursor& cursor, wire::RingIndex ring) {
+  note_move(cursor, ring, nullptr);
   give_up(cursor.previous, ring);
   give_up(cursor.chunk, ring);
   cursor = {.serial = cursor.serial};
@@ -126,8 +163,10 @@ char* TraceWriter::make_room(Cursor& cursor, wire::RingIndex ring, size_t size) 
   if (chunk == nullptr) return nullptr;
   // All threads share one cursor there, so none can be lapped.
   if (ring == wire::kFailureRing) release(cursor, ring);
+  note_move(cursor, ring, chunk);
   char* start = reinterpret_cast<char*>(chunk + 1);
-  cursor = {chunk, start, cursor.chunk != nullptr ? start + size : end_of(chunk), cursor.chunk, chunk->serial};
+  cursor = {chunk,        start,         cursor.chunk != nullptr ? start + size : end_of(chunk),
+            cursor.chunk, chunk->serial, cursor.owner};
   return start;
 }
 

@@ -10,6 +10,7 @@
 
 #include "tracer/format/definitions.hpp"
 #include "tracer/format/events.hpp"
+#include "tracer/format/ring_ends.hpp"
 #include "tracer/writer/clock.hpp"
 
 namespace gputrace {
@@ -44,6 +45,7 @@ struct Cursor {
   char* end;
   wire::Chunk* previous;  // Still owned until `chunk` holds a record. Meanwhile `end` leaves room for only that one.
   uint16_t serial;
+  wire::ChunkOwner* owner;
 
   // Makes the record at `next` visible.
   void commit(size_t size) {
@@ -140,6 +142,8 @@ class TraceWriter {
   Departure& departure_from(const wire::Chunk* chunk) const;
   char* make_room(Cursor& cursor, wire::RingIndex ring, size_t size);
   wire::Chunk* take_chunk(Cursor& cursor, wire::RingIndex ring_index);
+  wire::ChunkOwner* take_owner_slot(wire::RingIndex ring);
+  void note_move(Cursor& cursor, wire::RingIndex ring, const wire::Chunk* next);
   void give_up(wire::Chunk* chunk, wire::RingIndex ring) const;
   void erase(wire::Chunk& chunk, wire::Ring& ring) const;
   wire::Id append(const wire::Definition& head, std::string_view fields, std::string_view tail);

@@ -1,9 +1,8 @@
 """A rank of a data-parallel Transformer, which trains until its trace has wrapped both rings.
 
-Then it hangs: in one more step, the rank named by the argument reduces a value too many. With `forever`, it trains on.
+It then rests until the file `go` appears, and hangs: in one more step, rank 1 reduces a value too many.
 """
 
-import sys
 import time
 from pathlib import Path
 
@@ -34,7 +33,6 @@ def step(metrics, values=10):
 for _ in range(STEPS):
     step(METRICS)
 Path(f"full{rank}").touch()
-while sys.argv[1] == "forever":
-    step(4)
-    time.sleep(0.2)
-step(1, 11 if rank == int(sys.argv[1]) else 10)
+while not Path("go").exists():
+    time.sleep(0.05)
+step(1, 11 if rank == 1 else 10)

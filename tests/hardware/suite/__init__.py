@@ -1,1 +1,1 @@
-"""The harness and the checks of the hardware suite. See docs/hardware.md."""
+"""The harness and the checks of the hardware suite. See docs/contributing/hardware.md."""
