@@ -79,7 +79,7 @@ Diagnosis diagnose(const Job& job, Locator& locator) {
     std::ranges::move(printed_errors(analysis, rule->name), std::back_inserter(found));
     for (Finding& finding : found) {
       finding.rule = rule->name;
-      finding.may_be_the_machines = rule->may_be_the_machines;
+      finding.may_be_the_machines |= rule->may_be_the_machines;
       proposals.push_back({std::move(finding), rule->depth});
     }
   }

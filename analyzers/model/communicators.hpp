@@ -16,7 +16,7 @@ namespace gputrace {
 struct Process;
 struct Communicator;
 
-// How far an operation is known to have come. Most that finish are never seen to.
+// How far an operation is known to have come. Most operations finish without the evidence showing it.
 enum class Progress : uint8_t { kCalled, kEnqueued, kFinished };
 
 // In place of a type or a reduction that a log or dump does not give. With a count of zero, the size is unknown too.
@@ -93,8 +93,9 @@ struct Member {
 
   uint64_t collective_count = 0;
   uint64_t transfer_count = 0;
-  std::vector<Operation> collectives;                      // By sequence. The oldest may be missing.
-  std::vector<std::pair<uint64_t, uint32_t>> checkpoints;  // Digests after some sequences, which outlast them.
+  std::vector<Operation> collectives;  // By sequence. The oldest may be missing.
+  // The digests after certain sequence numbers. They remain when the operations are overwritten.
+  std::vector<std::pair<uint64_t, uint32_t>> checkpoints;
   std::map<Channel, std::vector<Operation>> transfers;
   // How many splits it began, and other calls that block until all members have made them.
   std::optional<uint32_t> splits;

@@ -101,7 +101,8 @@ struct Incident {
   };
 
   Kind kind = Kind::kOwn;
-  Severity severity = Severity::kError;  // The most that it can be: less if the job got past it, or may yet.
+  // An upper bound, which is lowered if the job got past the failure or still may.
+  Severity severity = Severity::kError;
   const Exception* exception = nullptr;  // Where it began, inside any wrappers.
   const Exception* wrapper = nullptr;    // The exception that passed it on, if another did.
   std::vector<const Exception*> causes;

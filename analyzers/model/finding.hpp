@@ -79,7 +79,7 @@ struct Finding {
   std::optional<std::string> merge_key;
   bool is_alike_anywhere = false;  // It merges with those at other places too.
   Explains explains;
-  std::optional<Gap> evidence_lacking;  // With which the finding might have said more.
+  std::optional<Gap> evidence_lacking;  // Missing evidence, with which the finding could have said more.
 
   // For an exception that a notebook showed: when, and the text of its cell.
   int64_t shown_ns = 0;

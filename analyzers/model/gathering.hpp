@@ -18,7 +18,7 @@ struct Gathering {
     kCreation,
     kMeeting,
     kTeardown,
-    // Who takes part in the rest is not recorded.
+    // For the kinds below, the evidence does not say who takes part.
     kHost,        // Gloo or the store.
     kPeerKernel,  // A kernel that spins until its counterparts on other GPUs have started.
     kUnseen,      // Something in NCCL that the evidence does not show.
@@ -36,10 +36,10 @@ struct Gathering {
   Kind kind;
   const Communicator* communicator = nullptr;
   std::vector<Party> parties;  // Those who have begun it, and were not seen to finish.
-  Processes absent;            // Those who have not; or, if it is not known who must, those who may have to.
+  Processes absent;            // Those who have not begun it. If its members are unknown, those who may be members.
   bool absent_are_certain = true;
   std::vector<int> untraced;    // Members of the communicator of whom there is no evidence, by their rank in it.
-  std::vector<Waiter> waiters;  // For whom it is the first thing in the way.
+  std::vector<Waiter> waiters;  // The threads whose waits are held up by this first.
 };
 
 }  // namespace gputrace

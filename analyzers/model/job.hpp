@@ -33,7 +33,7 @@ struct Job {
   std::set<std::string, std::less<>> used_gpus;     // The UUIDs of those that any process worked on.
   std::map<std::string, HostEvidence> hosts;        // One for each process's host.
   int64_t last_seen_ns = 0;
-  bool all_ended = true;  // Launchers apart.
+  bool all_ended = true;  // Not counting launchers.
   Stop stop = Stop::kNone;
 
   // Of all worlds together.

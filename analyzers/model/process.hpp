@@ -110,7 +110,7 @@ enum class Fate {
 };
 
 struct Process {
-  // All down to `sighting` is an importer's to fill, as far as its evidence goes.
+  // An importer fills the fields from here to `sighting`, as far as its evidence goes.
   std::string host;
   uint64_t pid_space = 0;  // Equal where pids can be compared: on one boot of one host, in one container.
   int pid = 0;
@@ -193,7 +193,8 @@ struct Process {
   // "node1:4242"; "rank:3" if a log gives no pid.
   std::string id() const;
   std::optional<std::string> named_host() const { return host != kUnnamedHost ? std::optional(host) : std::nullopt; }
-  // A log tells of one GPU at most, and often not its ordinal. That one is found under any.
+  // For a process known only from a log, this returns its one known GPU whatever the ordinal, since logs often give
+  // none.
   const Device* device(int ordinal) const;
   // How many GPUs CUDA showed it, which can be more than `devices` describes.
   int device_count() const;

@@ -172,6 +172,8 @@ class Inquiry {
   bool is_other_process() {
     if (!shortage_.others_matter()) return false;
     finding_.category = Category::kConfig;
+    // Memory that a dead job left behind fails every job that gets this GPU.
+    finding_.may_be_the_machines = true;
     finding_.fix = "choose a free GPU with CUDA_VISIBLE_DEVICES (see nvidia-smi), or stop the other process";
     if (shortage_.is_refusal) finding_.fix += "; or ask for a smaller share of the GPU, as with gpu_memory_utilization";
     if (!is_for_context() || process_.used_devices == 0) return true;

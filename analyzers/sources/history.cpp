@@ -39,7 +39,7 @@ std::optional<wire::Loop> main_loop(const Trace& trace, int64_t after_ns) {
   return std::ranges::min(loops, {}, [](const wire::Loop& loop) { return wire::depth_of(loop); });
 }
 
-// As the shim counted them, for as long as both rings reach back.
+// Finds the loop's returns as the shim does, for as far back as both rings reach.
 std::vector<int64_t> times_of_returns(const Trace& trace, const wire::Loop& loop) {
   const uint64_t since = std::max(trace.complete_since, trace.header.rings[wire::kCollectiveRing].overwritten_until);
   std::vector<int64_t> times;
@@ -73,7 +73,7 @@ Steps steps_of(const Trace& trace, const Process& process) {
       !trains || replays_training ? main_loop(trace, trains ? steps.latest_ns.back() : 0) : std::nullopt;
   if (!loop || (trains && trace.time_ns(loop->first_ticks) < steps.latest_ns.back())) return steps;
   steps = {Steps::Basis::kLoop, steps.count + loop->returns, site_of(loop->head), times_of_returns(trace, *loop)};
-  // Nothing returns from the last pass.
+  // A loop's last pass has no jump back to its head, so it has not been counted.
   if (process.succeeded()) {
     ++steps.count;
     steps.latest_ns.push_back(process.last_seen_ns);

@@ -13,7 +13,7 @@ namespace {
 using wire::Kind;
 
 constexpr size_t kMostWaits = 256;
-// A process that still calls collectives this long after an abort has put it behind it.
+// A process that still calls collectives this long after an abort has recovered from it.
 constexpr int64_t kWindingDown = 5 * kSecond;
 
 // Watchdogs and frameworks ask questions and select devices all the time, wherever the program is.
@@ -99,7 +99,7 @@ class Replay {
   };
   using PollKey = std::tuple<Kind, uint64_t, int32_t>;  // What is polled, its handle, and the thread.
 
-  // Aborts before this were got over: the process went on to make a communicator, or to work for long.
+  // The process recovered from any abort before this tick: it went on to create a communicator, or to work for long.
   void find_last_fresh_start() {
     if (process_.succeeded()) fresh_start_ns_ = INT64_MAX;
     for (auto event = trace_.collectives.rbegin(); event != trace_.collectives.rend(); ++event) {
@@ -452,7 +452,7 @@ class Replay {
       Member& member = *queued.member;
       std::vector<Operation>& operations =
           is_transfer(operation.kind) ? member.transfers[{operation.kind, operation.root}] : member.collectives;
-      // A number that comes again was taken back, with all after it.
+      // If a sequence number repeats, the earlier operation with that number never ran, and nor did those after it.
       while (!operations.empty() && operations.back().sequence >= operation.sequence) operations.pop_back();
       if (is_transfer(operation.kind) || operation.sequence <= member.collective_count) operations.push_back(operation);
     }

@@ -8,7 +8,8 @@
 
 namespace gputrace {
 
-// A cut through all streams: for each, by its index, the tick before which its work lies.
+// A point in the work of all streams. For each stream's index it holds a tick, and covers the work that was enqueued
+// before that.
 class Horizon {
  public:
   uint64_t at(size_t stream) const { return stream < ticks_.size() ? ticks_[stream] : 0; }
@@ -27,7 +28,7 @@ class StreamOrder {
     StreamKey key;
     std::shared_ptr<const Horizon> after;  // What it has been told to wait for.
     std::vector<const Event*> launches;    // Of kernels and graphs.
-    std::optional<bool> blocking;          // Whether it takes turns with the legacy stream.
+    std::optional<bool> blocking;          // Whether it synchronises with the legacy stream.
 
     int device() const { return std::get<0>(key); }
     bool is_legacy() const { return std::get<1>(key) == wire::kLegacyStream; }

@@ -124,14 +124,14 @@ class Importer {
     process.provenance.path = dump.path;
     process.provenance.shows_all_operations = dump.is_whole;
     if (!dump.nccl_version.empty()) process.packages["nccl"] = dump.nccl_version;
-    // The dump's frames are far more than the log's, so it is those that move.
+    // The dump has far more frames than the log, so the log's are the ones to copy.
     for (Exception& exception : process.exceptions)
       exception.site.python = dump.stacks.add_python_stack(process.stacks.python(exception.site.python));
     process.stacks = std::move(dump.stacks);
     recordings_[&process] = &dump;
   }
 
-  // Where all but a few ranks are heard, those few are suspects. Where most are silent, files are missing.
+  // If only a few ranks left no evidence, those are suspects. If most did not, files are missing.
   void add_silent_ranks() {
     const auto heard = static_cast<int>(by_rank_.size());
     const bool any_waited = !recordings_.empty() || std::ranges::any_of(logged_, [](const LoggedProcess& logged) {

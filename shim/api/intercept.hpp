@@ -32,7 +32,7 @@ struct Checked {
 
 [[gnu::noinline]] inline void note_circumstances(Call& call) {
   const NoCancellation no_cancellation;
-  // A helper that was meant to see no GPU has nothing to tell.
+  // "No device" creates no file, since helper processes are often given no GPU on purpose.
   if (!recording() && call.failed() && call.result != cuda_result::kNoDevice) {
     Note().persist();
     add_physical_gpus();
@@ -78,7 +78,7 @@ template <Level kLevel, class Recorder, class Invoke>
   this_thread.level = kLevel;
   error_number = saved_error;
   const auto result = invoke();
-  // A child that the call forked comes back through here too.
+  // The id is zero in a child that the call forked, which must not touch its parent's event.
   if (this_thread.id != 0) [[likely]] {
     saved_error = error_number;
     this_thread.level = Level::kShim;

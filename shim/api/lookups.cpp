@@ -23,7 +23,7 @@ constexpr DriverVersion kDriverVersions[] = {
 
 // The version of the call that the driver hands out for this request; zero if we know of none.
 int version_served(const char* name, int requested) {
-  // Older drivers answer a request from their future with the newest that they have.
+  // Asked for a version newer than itself, a driver returns the newest that it has.
   if (const int own = driver_version_without_loader(); own != 0) requested = std::min(requested, own);
   int served = 0;
   for (const DriverVersion& known : kDriverVersions) {

@@ -22,7 +22,7 @@ struct Untraced {
 };
 PER_TRACE(Untraced, untraced);
 
-// Questions change nothing that a rule looks at.
+// A call that only queries changes nothing that a rule looks at, so it makes no gap.
 bool only_asks(std::string_view name) { return contains(name, "Get") || contains(name, "Query"); }
 
 }  // namespace

@@ -77,7 +77,7 @@ Api describe_row() {
 template <template <int> class Row, int... index>
 std::span<const Api> describe_rows(std::integer_sequence<int, index...>) {
   static_assert(sizeof...(index) <= kApisPerLibrary);
-  // Filled on demand, since look-ups can come before constructors. Rivals write the same values.
+  // Filled on first use, since look-ups can come before constructors. Threads that race here write the same values.
   static Api rows[sizeof...(index)];
   static bool filled;
   if (!load_acquire(filled)) {

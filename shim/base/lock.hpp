@@ -36,7 +36,8 @@ inline void nap() {
 
 struct Lock {
   const ThreadState* owner;
-  bool stuck;  // Somebody gave up on the present owner, which may have left by longjmp; the next need not wait as well.
+  // A waiter has timed out on the present owner, which may have left by longjmp. Later waiters give up at once.
+  bool stuck;
 };
 
 class Holding {

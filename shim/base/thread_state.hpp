@@ -29,9 +29,9 @@ struct ThreadState {
   const void* context;
   const void* nested_kernel;   // The driver's handle for the kernel that a runtime call is launching.
   const void* refused_kernel;  // Of the thread's last launch that failed.
-  bool drives_gpu;             // It has launched something, so its time counts.
-  bool times_launch;           // The launch that it is in is one of the few whose end is timed.
-  uint64_t clock_due;          // Its first call from then on has the time before it put down to something.
+  bool drives_gpu;             // The thread has launched work, so the step clock accounts for its time.
+  bool times_launch;           // The launch in progress is one of the few whose duration is measured.
+  uint64_t clock_due;          // The tick from which its next call must update the step clock.
   wire::Site last_clocked_site;
   uint64_t last_launch_stream;
   uint64_t last_work_ticks;
@@ -41,7 +41,7 @@ struct ThreadState {
   wire::Site last_work_site;
   uint64_t work_count;
   wire::Loop* last_loop;
-  uint64_t exception_in_flight;  // Stands for the one that was recorded last.
+  uint64_t exception_in_flight;  // A hash of the exception in flight that was recorded last.
   Cursor calls;
   Cursor collectives;
   struct {

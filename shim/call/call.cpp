@@ -38,7 +38,7 @@ void Call::finish_unusual() {
         session.writer.count_drop(wire::kDropFirstFailure);
     }
   }
-  // The cached stack is only checked near its top; what is kept deserves an exact one.
+  // A cached stack is checked only in its top frames, so unwind afresh for an event that is kept.
   if (keeps) event->site.native = exact_native_stack();
   publish();
   if (keeps && session.writer.try_define(wire::KeptEvent{}, {reinterpret_cast<const char*>(event), event->size}) == 0)

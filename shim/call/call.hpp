@@ -94,10 +94,10 @@ class Call {
     if (cursor_ != nullptr) cursor_->extend(size);
   }
 
-  // Asks for a copy of the finished event where it cannot be overwritten, if it is the first for this reason.
+  // Asks for a permanent copy of the finished event, outside the ring, if no event has been kept for this reason yet.
   void keep(uint64_t reason) { keep_reason_ = reason; }
 
-  // The same, for each piece of code that makes this call: what NCCL's own threads do must not hide what the job does.
+  // Like keep(), but once for each calling site, so that a call from NCCL's own threads does not use up the job's turn.
   void keep_first_of_caller(uint64_t reason);
 
   // The first event of each kind on each device is kept.

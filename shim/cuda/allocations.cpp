@@ -105,7 +105,7 @@ bool can_reach(int user, const wire::Allocation& allocation) {
   if (!wire::is_owned_device_memory(allocation.kind) || allocation.device == user) return true;
   if (!is_device(user) || !is_device(allocation.device)) return true;
   const uint64_t granted = allocation.granted | (allocation.kind == Memory::kPool ? live.pool_users.load() : 0);
-  // Pool memory and mapped memory are opened by calls of their own, whatever peer access says.
+  // Access to pool memory and mapped memory is granted by their own calls, and does not depend on peer access.
   const bool is_peer = allocation.kind == Memory::kDevice && (live.peers[user] >> allocation.device & 1) != 0;
   return (granted >> user & 1) != 0 || is_peer;
 }
@@ -229,7 +229,7 @@ wire::Operand ask_driver_about(uint64_t address) {
     return {address, 0, 0, wire::kNoDevice};
   }
   if (type == 0) return {address, 0, 0, wire::kNoDevice, Memory::kPageable};
-  // Who was given access to memory that the shim never saw allocated is unknown.
+  // For memory whose allocation the shim did not see, it is unknown which devices have access.
   const Memory kind = managed != 0 ? Memory::kManaged : type == CU_MEMORYTYPE_HOST ? Memory::kPinned : Memory::kDevice;
   return {address, 0, 0, static_cast<int16_t>(ordinal), kind, wire::kReachable};
 }

@@ -62,13 +62,15 @@ inline wire::Operand place(uint64_t address, int user) {
   return {address, 0, 0, device, kind, wire::kReachable};
 }
 
-// Most other values of eight bytes are counts, which lie below, or floating-point numbers, which lie above.
+// Most eight-byte values that are not addresses are counts, which are smaller, or floating-point numbers, which are
+// larger.
 inline bool could_be_address(uint64_t value) {
   constexpr uint64_t kLowestMapping = 4 << 20;
   return value >= kLowestMapping && value < AddressMap::kAddressLimit;
 }
 
-// For a value that is in no known allocation: asks the kernel whether it is an address, and the driver whose.
+// For a value that is in no known allocation. Asks the kernel whether it is a mapped address, and the driver which
+// device owns it.
 wire::Operand place_unknown(uint64_t address);
 // The driver's answer alone.
 wire::Operand ask_driver_about(uint64_t address);

@@ -32,7 +32,7 @@ void add_captured_kernel(uint64_t graph, wire::Id kernel, wire::Site site) {
   const uint64_t content = hash_text(bytes_of(&node));
   wire::Id id = graphs.by_content.find(content);
   if (id == 0) graphs.by_content.set(content, id = session.writer.try_define(node));
-  // A list with a hole would point to the wrong kernel, and once room has run out it stays empty.
+  // An incomplete list could blame the wrong kernel. So once the trace has no more room, the graph's list stays empty.
   graphs.last_by_graph.set(graph, id);
 }
 

@@ -49,7 +49,8 @@ wire::Id define_module_file(const char* path, const void* caller) {
   return id;
 }
 
-// When the tables are full, a kernel is looked up anew at each launch, and lies here until the thread's next one.
+// When the tables are full, the kernel is looked up again at each launch. This holds the result until the thread's next
+// launch.
 [[gnu::tls_model("initial-exec")]] constinit thread_local Kernel unlisted_kernel{};
 
 Kernel& remember(const void* handle, Kernel kernel) {
@@ -94,7 +95,7 @@ template <class Handle>
 void read_layout(CUresult (*query)(Handle, size_t, size_t*, size_t*), CUresult (*query_count)(Handle, size_t*),
                  const void* handle, Layout& layout, uint32_t& bytes) {
   const auto typed = static_cast<Handle>(const_cast<void*>(handle));
-  // A driver that cannot count them shows the end only by an error, which goes into its log.
+  // An older driver cannot count parameters. There the end of the list shows only as an error, which the driver logs.
   size_t total = 4096;
   if (query_count != nullptr) layout.known = query_count(typed, &total) == CUDA_SUCCESS;
   if (query_count != nullptr && !layout.known) return;
@@ -171,7 +172,7 @@ Kernel* adopt_kernel(const void* handle) {
 }
 
 Kernel* adopt_runtime_kernel(const void* handle, const Call& call) {
-  // What is no stub in a library is a cudaKernel_t, which is the driver's own handle.
+  // A handle that is not a host stub inside some library must be a cudaKernel_t, which is the driver's own handle.
   if (!object_holding(handle)) return adopt_kernel(handle);
   const void* function = driver.function_name != nullptr && call.result == 0 ? function_of_stub(handle, call) : nullptr;
   const char* name = nullptr;
@@ -181,7 +182,7 @@ Kernel* adopt_runtime_kernel(const void* handle, const Call& call) {
 
 const Layout* learn_layout(Kernel& kernel, const void* handle, Call& call) {
   Kernel::Handle kind = kernel.handle_kind;
-  // The handle that the runtime gave the driver is the one that the driver is sure to know.
+  // Ask about the handle that the runtime passed to the driver, since the driver is sure to know that one.
   if (const void* nested = this_thread.nested_kernel; nested != nullptr && nested != handle) {
     handle = nested;
     kind = Kernel::Handle::kEither;
@@ -194,7 +195,7 @@ const Layout* learn_layout(Kernel& kernel, const void* handle, Call& call) {
   uint32_t bytes = 0;
   if (handle != nullptr && kind != Kernel::Handle::kKernel)
     read_layout(driver.function_parameter, driver.function_parameter_count, handle, layout, bytes);
-  // No parameters may also be how the driver refuses a handle of the other kind.
+  // The driver also reports no parameters when it is given a CUkernel for a CUfunction, or the reverse.
   if (const char* name = nullptr;
       kind == Kernel::Handle::kEither && layout.known && bytes == 0 && driver.function_name != nullptr) {
     layout.known = driver.function_name(&name, static_cast<CUfunction>(const_cast<void*>(handle))) == CUDA_SUCCESS;
@@ -283,7 +284,7 @@ void FunctionOfKernel::leave(Call& call) const {
   if (known != nullptr && known->name == source->name && known->module == source->module) return;
   const void* handle = reinterpret_cast<void*>(output_of(out));
   const Kernel function{.name = source->name, .module = source->module, .handle_kind = Kernel::Handle::kFunction};
-  // A registered name goes when its library does.
+  // A registered name is freed when its library is unloaded.
   if (source->image != nullptr)
     remember_with_name(handle, function, source->name);
   else

@@ -34,7 +34,7 @@ class OperandList {
     return count_ + taken;
   }
 
-  // Firm enough that the launch should outlive the ring.
+  // Whether the evidence of a wrong-device operand is strong enough to keep a permanent copy of the launch.
   bool suspicious() const { return whole_suspects_ != 0 || (suspect_count_ != 0 && count_ == 0); }
 
   bool overflowed = false;
@@ -61,7 +61,8 @@ class OperandList {
   [[gnu::noinline]] void scan_block(const void* value, uint16_t parameter, size_t size) {
     for_each_word_in_range(value, size / 8, address_map.lowest.load(kRelaxed), address_map.extent.load(kRelaxed),
                            [&](size_t index, uint64_t address) {
-                             // Beside that many operands within reach, an address inside a struct accuses nobody.
+                             // The list is full of reachable operands. A stray address inside a struct would then not
+                             // be reported anyway, so stop.
                              if (overflowed && count_ != 0) return false;
                              if (!add_if_own(address, parameter, index * 8, 0))
                                add(place(address, device_), parameter, index * 8);

@@ -18,7 +18,7 @@ struct Launch {
   void** arguments;
   void** extra = nullptr;
   Kernel* kernel = nullptr;
-  uint64_t graph = 0;  // That it is captured into.
+  uint64_t graph = 0;  // The graph that the launch is being captured into, or zero.
 
   wire::Launch payload(Call& call, const Kernel* launched) const {
     const auto saturated = [](unsigned value) { return static_cast<uint16_t>(std::min<unsigned>(value, UINT16_MAX)); };

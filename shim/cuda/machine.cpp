@@ -173,7 +173,7 @@ bool note_initialisation(const Call& call) {
     record_initialisation(call.result, runtime_version_of(call.entry), machine.at_failure);
     note_host_after_failure(Note());
   } else if (is_cuinit(call) && machine.refusal_is_inferred.exchange(false)) {
-    // Whoever asked has gone on to start the driver, and so had not refused it.
+    // The runtime has gone on to start the driver, so it did not reject the driver as too old after all.
     if (auto* record = session.writer.find<wire::Initialisation>(machine.at_failure.record))
       record->result = call.result;
   }

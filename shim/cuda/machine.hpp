@@ -5,9 +5,9 @@
 
 namespace gputrace::shim {
 
-// After any CUDA call, until CUDA is ready. True for the one call that finds it so.
+// Call it after every CUDA call until CUDA has started. Returns true once, for the call that finds it started.
 bool note_initialisation(const Call& call);
-// Adds what NVML knows, once there is a file to put it in. Helpers that only probe are spared it.
+// Records what NVML knows, once the trace has a file. A helper process that only probes for GPUs never pays for this.
 void add_physical_gpus();
 // For an injection, which may come long after CUDA has started.
 void look_for_initialised_driver();

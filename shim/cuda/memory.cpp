@@ -7,7 +7,7 @@ namespace {
 
 struct PhysicalMemory {
   WordMap<AddressMap::Tenant, 1 << 16> places;
-  WordMap<uint64_t, 1 << 16> sizes;  // Of those on a device that have not been released.
+  WordMap<uint64_t, 1 << 16> sizes;  // Of the physical-memory handles that are on a device and not yet released.
   std::atomic<uint64_t> bytes[wire::kMaxDevices];
   std::atomic<bool> uses_pools;
   std::atomic<uint32_t> queries;
@@ -117,7 +117,8 @@ void MemoryQuery::leave(Call& call) const {
 }
 
 void MapPhysical::enter(Call& call) const {
-  // A handle of unknown origin, such as a multicast object, is no ground for an accusation.
+  // The device of a handle of unknown origin, such as a multicast object, is unknown, so it must never count as a wrong
+  // one.
   const AddressMap::Tenant known = physical.places.find(handle.value);
   const AddressMap::Tenant tenant =
       known != AddressMap::kEmpty ? known : AddressMap::tenant(Memory::kImported, wire::kNoDevice);

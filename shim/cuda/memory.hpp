@@ -49,10 +49,11 @@ struct ReleasePhysical {
   void leave(Call& call) const;
 };
 
-// With what is made but not mapped, and what the device's pool keeps for reuse.
+// Includes memory that was created but not yet mapped, and what the device's pool keeps for reuse.
 uint64_t bytes_held_on(int device);
 
-// A program that finds too little free may refuse to start, with no call failing. So who has the rest is noted here.
+// A program that finds too little free memory may refuse to start without any call failing. So this records which
+// processes hold the rest.
 struct MemoryQuery {
   const size_t* available;
   const size_t* total;
@@ -96,7 +97,7 @@ struct GrantPoolAccess {
   }
 };
 
-// In place of a stream: the default one, and the call waits for it.
+// Passed instead of a stream for a synchronous call, which uses the default stream and waits for it.
 inline constexpr unsigned long long kBlockingCopy = ~0ULL;
 
 struct Copy {

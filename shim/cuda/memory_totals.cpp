@@ -15,7 +15,7 @@ struct Totals {
 };
 PER_TRACE(Totals, totals);
 
-// A place that gets no total at its first allocation never gets one, so what is freed was always counted.
+// A call site gets its total at its first allocation or never, so a free never subtracts bytes that were not added.
 wire::MemoryTotal* total_of(const wire::Allocation& allocation, Change change) {
   const wire::Site site = allocation.site;
   const uint64_t key = mix(mix(site.native, site.python), allocation.device + 1);

@@ -39,7 +39,8 @@ void ask_about_kernel(Call& call, const void* handle, wire::LaunchLimits& limits
 
 void add_limits(Call& call, const void* handle, dim3 grid, dim3 block) {
   wire::LaunchLimits limits{{grid.x, grid.y, grid.z}, {block.x, block.y, block.z}};
-  // With a wrong shape, CUDA may never have looked at the kernel, and a question that failed would replace the error.
+  // If the grid or block is invalid, CUDA may not have loaded the kernel. A query about it could fail, and replace the
+  // job's last error.
   if (has_valid_shape(limits) && driver.device_attribute != nullptr) {
     ask_about_kernel(call, handle, limits);
     driver.device_attribute(&limits.device_shared_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,

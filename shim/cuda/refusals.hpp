@@ -5,7 +5,7 @@
 
 namespace gputrace::shim {
 
-// For an opened launch or question about a kernel.
+// Call it once the event of the launch, or of the kernel query, has been opened.
 void add_limits(Call& call, const void* handle, dim3 grid, dim3 block);
 
 // Raising a kernel's share of dynamic shared memory is refused beyond what the GPU has.

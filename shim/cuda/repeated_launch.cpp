@@ -10,7 +10,7 @@ namespace {
 // Operands that are all on one device. Small enough to live in registers.
 struct OwnOperands {
   wire::Operand* next;
-  wire::Operand* end;  // One more than fit, so reaching it means that some did not.
+  wire::Operand* end;  // One slot past the last. `next` reaches it only if an operand did not fit.
   uint64_t device;
 
   bool is_own(AddressMap::Tenant tenant) const { return (tenant & 0xff) == device && tenant > AddressMap::kMixed; }
@@ -45,7 +45,8 @@ struct OwnOperands {
   return plain ? operands.next : nullptr;
 }
 
-// Adds the operands, if all are on the kernel's own device and the launch is the first of nothing.
+// Adds the operands. Returns false, for the general path to take over, if one is on another device or this is the
+// device's first launch.
 [[gnu::always_inline]] inline bool finish_plain_launch(wire::Event& event, const Layout& layout, void** arguments) {
   auto& launch = *reinterpret_cast<wire::Launch*>(&event + 1);
   const auto device = static_cast<uint16_t>(launch.stream_device >= 0 ? launch.stream_device : event.device);
@@ -96,6 +97,8 @@ struct OwnOperands {
 }  // namespace
 
 [[gnu::flatten]] wire::Event* RepeatedLaunch::enter(const Entry& entry, Launch& launch, Level outer) {
+  // The ring's next lines were last touched a lap ago. Asked for now, they arrive while the call site is read.
+  for (const int ahead : {128, 192, 256}) __builtin_prefetch(this_thread.calls.next + ahead, 1);
   if (!recording() || this_thread.id == 0 || streams.captures.load(kRelaxed) > 0) return nullptr;
   if ((launch.grid.y | launch.grid.z | launch.block.x | launch.block.y | launch.block.z) > UINT16_MAX) return nullptr;
   Kernel* kernel = kernels_by_handle.find(word(launch.handle));
@@ -141,7 +144,7 @@ struct OwnOperands {
 void RepeatedLaunch::leave(const Entry& entry, Launch& launch, wire::Event& event, int result, Level outer) {
   if (this_thread.times_launch) [[unlikely]]
     clock_finished_launch(event);
-  // A child that the call forked comes back through here too.
+  // The id is zero in a child that the call forked, which must not touch its parent's event.
   if (this_thread.id != 0 && (result != 0 || !finish_plain_launch(event, *launch.kernel->layout, launch.arguments)))
       [[unlikely]]
     finish_launch(entry, launch, event, result, outer);

@@ -8,7 +8,7 @@ namespace gputrace::shim {
 
 class RepeatedLaunch {
  public:
-  // Null, with nothing recorded, if the launch needs the long way.
+  // Returns null, having recorded nothing, if the launch must take the general path.
   static wire::Event* enter(const Entry& entry, Launch& launch, Level outer);
   static void leave(const Entry& entry, Launch& launch, wire::Event& event, int result, Level outer);
 };

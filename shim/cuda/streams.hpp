@@ -54,7 +54,7 @@ struct StreamCall {
   void enter(Call& call) const;
 };
 
-// The first on each device is kept, since it may be what made the context.
+// The first such call on each device is kept, since it may be what created the context there.
 struct SyncContext {
   Word context = {};  // None means the current one.
   void enter(Call& call) const;

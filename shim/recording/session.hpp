@@ -49,8 +49,8 @@ inline bool has_called_cuda() {
 // Gives the thread its id, and arranges for its chunks to be released when it ends.
 void introduce_thread();
 
-// Permission to write outside a wrapped call. Until recording starts, the file may be swapped under the trace,
-// and only defining is safe without one.
+// Hold a Note to write to the trace outside a wrapped call. Until recording starts, another thread may replace the
+// trace's file; without a Note, only adding definitions is safe then.
 class Note {
  public:
   Note();
@@ -59,9 +59,10 @@ class Note {
   void persist() const;
   // At the first wrapped call. Each name ends with a NUL.
   void begin_probing(std::string_view api_names) const;
-  // After that: a rank gets a file, and so does the first of its run. A helper needs none until it has news.
+  // Creates the file for a rank, and for the first process of a run. Any other process gets one only when it has
+  // something to report.
   void persist_unless_helper() const;
-  // Or at the first call that does GPU work.
+  // Call it at the first call that does GPU work.
   void begin_recording() const;
   void write_failure(wire::Failure failure, std::span<const wire::Value> values, std::string_view type,
                      std::string_view message, std::string_view cell = {}) const;

@@ -9,10 +9,11 @@ namespace {
 using wire::Kind;
 
 constexpr double kResolutionNs = 100'000, kPauseNs = 1'000'000;
-// A call that takes this long was held up, and not just made.
+// A call that takes at least this long counts as blocked.
 constexpr double kBlockedNs = 50'000;
 
-// Time that the host spent while the GPU may have had work. The next wait for all of that work shows whether it had.
+// Host time during which the GPU may or may not have been busy. The next full synchronisation settles it: if that
+// returns at once, the GPU had run out of work.
 struct Unsettled {
   struct {
     wire::Id total;
@@ -30,9 +31,9 @@ struct Clock {
   const ThreadState* last_thread;
   wire::Site last_site;
   bool gpu_is_idle;
-  wire::Site idle_since;  // The wait that showed it.
+  wire::Site idle_since;  // The call site of the wait that showed the GPU to be idle.
   std::atomic<bool> has_collective;
-  uint64_t polled_handle;  // If the last thing clocked was a poll in vain.
+  uint64_t polled_handle;  // The stream or event, if the last thing clocked was a poll that found it unfinished.
   Unsettled unsettled;
   std::atomic<uint64_t> collection_began;
   std::atomic<uint64_t> collected_ticks;
@@ -40,7 +41,7 @@ struct Clock {
 };
 PER_TRACE(Clock, step_clock);
 
-// Nobody waits for the clock. Time that finds it held goes to the next call.
+// No thread ever waits for the clock. If it is held, the time is accounted for at the thread's next call.
 class ClockHold {
  public:
   explicit ClockHold(int attempts = 1) {
@@ -171,7 +172,7 @@ void add_wait(wire::Site site, uint64_t now, uint64_t moving = 0) {
   const bool is_shared = step_clock.has_collective.load(kRelaxed);
   add_time(is_shared ? TimeUse::kSharedWait : TimeUse::kOwnWait, site, {}, waited, step_clock.gpu_is_idle);
   if (!step_clock.gpu_is_idle) step_clock.unsettled.waited_ticks += waited - std::min(waited, moving);
-  // Another thread's collection has cost nothing meanwhile.
+  // A garbage collection on another thread during this wait has not delayed the step.
   step_clock.collected_ticks.store(0, kRelaxed);
 }
 

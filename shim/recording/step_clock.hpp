@@ -1,4 +1,4 @@
-// Puts all of a process's time down to something: work on the host, a pause, or a wait.
+// Accounts for all of a process's time as work on the host, a pause, or a wait.
 //
 // There is one clock for all threads that drive a GPU, since PyTorch's main thread rests while its autograd thread
 // launches. A thread consults it at its first call after every 100 microseconds, so most calls only compare two
@@ -30,7 +30,7 @@ void note_collective_in_flight();
 void clock_unfinished_poll(uint64_t handle);
 
 void begin_collection();
-// `site` is asked only about a long one.
+// `site` is called only if the garbage collection was long.
 void end_collection(wire::Site (*site)());
 
 // A step of that kind has ended, and `step` is the number of those that have. With `is_new`, the count starts afresh.

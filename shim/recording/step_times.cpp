@@ -52,7 +52,7 @@ bool is_warm(wire::StepTimes& record) {
   return load_acquire(record.open_step) >= load_acquire(record.first_step) + kWarmUpSteps;
 }
 
-// A late id will soon stand for nothing.
+// A late definition is overwritten in time, so a lasting record must not refer to one.
 wire::Site lasting(wire::Site site) {
   return {wire::is_late(site.native) ? 0 : site.native, wire::is_late(site.python) ? 0 : site.python};
 }

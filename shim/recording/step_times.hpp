@@ -1,5 +1,5 @@
-// Keeps the time of each step, and totals by place. Only the holder of the step clock calls these, but for the last
-// two.
+// Keeps the time of each step, and totals by call site. All but the last two functions require the step clock to be
+// held.
 #pragma once
 
 #include "shim/recording/session.hpp"
@@ -9,12 +9,12 @@ namespace gputrace::shim {
 
 // Adds a stretch of time to the open step. Returns its total, or zero during the warm-up or if there is no room.
 wire::Id add_time(TimeUse use, wire::Site site, wire::Site before, uint64_t ticks, bool gpu_was_idle);
-// The GPU turned out to have run dry during that time. A total of zero stands for closely spaced calls.
+// Notes that the GPU ran out of work at some point during those ticks. A total of zero stands for closely spaced calls.
 void add_outlasting(wire::Id total, uint64_t ticks);
 
-// Forgets all steps so far, and opens that one.
+// Forgets all steps so far, and begins the step with the given number.
 void restart_steps(StepBasis basis, uint64_t step);
-// Ends the open step, and any others below that one, which it opens.
+// Ends the open step and any skipped ones, and begins the step with the given number.
 void advance_to_step(uint64_t step, uint64_t now);
 
 struct StepPosition {

@@ -15,7 +15,8 @@ struct Steps {
   std::atomic<bool> has_new_gradients;
   WordMap<wire::Loop*, size_t{2} * kMostLoops> loops;
   std::atomic<uint32_t> loop_count;
-  std::atomic<wire::Loop*> timed_loop;  // Whose passes are the steps, if a loop's are.
+  // The loop whose passes are timed as steps. Null if the steps are those of training.
+  std::atomic<wire::Loop*> timed_loop;
 };
 PER_TRACE(Steps, steps);
 
@@ -39,12 +40,19 @@ void count_pass(wire::PassKind kind, wire::Site site, uint64_t now) {
   clock_step(basis, count + 1, false, now);
 }
 
-// A training step that has gone into a graph is from then on only a pass of the loop that launches it.
+// Whether the loop can be the job's main one. After a training step has been captured into a graph, steps show only as
+// passes of the loop that launches the graph.
 bool is_after_training(const wire::Loop& loop) {
   wire::Passes* backward = steps.passes[static_cast<size_t>(wire::PassKind::kBackward)];
   const uint64_t count = backward != nullptr ? load_acquire(backward->count) : 0;
   return count == 0 || (load_acquire(backward->was_captured) != 0 &&
                         loop.first_ticks > load_acquire(backward->began[(count - 1) % wire::kTimedPasses]));
+}
+
+// True sixteen times each time that the count doubles. The timed loop may be another thread's, and reading it often
+// would slow both threads down.
+bool is_due_for_comparison(uint64_t returns) {
+  return returns <= 16 || (returns & (std::max<uint64_t>(std::bit_floor(returns) / 16, 16) - 1)) == 0;
 }
 
 [[gnu::noinline]] void time_loop_if_main(wire::Loop& loop, uint64_t now) {
@@ -60,12 +68,14 @@ bool is_after_training(const wire::Loop& loop) {
 [[gnu::noinline]] wire::Loop* find_loop(wire::Site head, bool is_one_call, uint64_t now) {
   const uint64_t key = mix(wire::order_of(head), uint64_t{2} * this_thread.id + (is_one_call ? 1 : 0));
   if (wire::Loop* known = steps.loops.find(key)) return known;
-  // A late id will soon stand for nothing.
+  // A late definition is overwritten in time, so a lasting record must not refer to one.
   if (steps.loop_count.load(kRelaxed) >= kMostLoops || wire::is_late(head.python) || wire::is_late(head.native))
     return nullptr;
   ++steps.loop_count;
   const wire::Loop loop{{}, head, this_thread.id, is_one_call, 0, now, now, this_thread.work_count};
-  auto* made = session.writer.find<wire::Loop>(session.writer.try_define(loop));
+  // The padding keeps the loops of two threads, which change at every pass, out of one cache line.
+  static constexpr char kPadding[64]{};
+  auto* made = session.writer.find<wire::Loop>(session.writer.try_define(loop, {kPadding, sizeof kPadding}));
   steps.loops.set(key, made);
   return made;
 }
@@ -96,7 +106,7 @@ void count_return(wire::Site head, bool is_one_call, uint64_t now) {
   loop->last_work = this_thread.work_count;
   if (loop == steps.timed_loop.load(kRelaxed)) {
     if (now >= next_step_due.load(kRelaxed)) clock_step(StepBasis::kLoop, training_steps() + loop->returns, false, now);
-  } else if (loop->returns >= 2 && (loop->returns <= 16 || loop->returns % 16 == 0)) {
+  } else if (loop->returns >= 2 && is_due_for_comparison(loop->returns)) {
     time_loop_if_main(*loop, now);
   }
 }

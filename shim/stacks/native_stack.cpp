@@ -9,7 +9,8 @@ PER_TRACE(StacksBySite, stacks_by_site);
 
 namespace {
 
-// Python's own frames say who is calling; without them, more of the native stack must match.
+// How many return addresses of a cached stack are compared. With a Python stack, which identifies the caller, few are
+// needed.
 constexpr size_t kCheckedWithPython = 3;
 // Between a program's own line and a runtime call lie at most nvcc's stubs; a driver call has the runtime above it too.
 constexpr size_t kCheckedForRuntime = 5;

@@ -14,7 +14,7 @@ wire::Id python_stack();
 
 wire::Id python_frame_id(wire::Id caller, PyObject* code, int instruction_offset);
 
-// Rises whenever code objects were made, perhaps where freed ones lay.
+// Incremented whenever code objects are created, since they may reuse the addresses of freed ones.
 extern std::atomic<uint64_t> code_epoch;
 inline void forget_python_code() { ++code_epoch; }
 

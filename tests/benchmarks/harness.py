@@ -64,7 +64,8 @@ def measure(command: Sequence[object], variables: Mapping[str, str] | None = Non
         output.seek(0)
         errors.seek(0)
         run = Run(wall_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, output.read(), errors.read())
-    require(status in (None, child.returncode), f"{' '.join(words)} gave status {child.returncode}:\n{run.errors[-2000:]}")
+    problem = f"{' '.join(words)} gave status {child.returncode}:\n{run.errors[-2000:]}"
+    require(status in (None, child.returncode), problem)
     return run
 
 

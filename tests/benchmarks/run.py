@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import check_speed
+import fleet
 import full_traces
 import logs
 import overhead
@@ -21,6 +22,7 @@ from harness import HERE, InvalidRun
 SUITES = {
     "scale": scale.scale,
     "report": full_traces.full_traces,
+    "summary": fleet.summary,
     "overhead": overhead.overhead,
     "footprint": overhead.footprint,
     "startup": processes.without_cuda,

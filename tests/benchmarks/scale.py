@@ -46,10 +46,6 @@ class Job:
 
 def write_job(folder: Path, ranks: int, collectives: int, launches_each: int, buffer_mib: int, culprit: int) -> None:
     measure([BUILD / "benchmarks/write_job", f"{folder}/", ranks, collectives, launches_each, buffer_mib, culprit])
-    # Writing back would otherwise compete with the report.
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fdatasync(file)
 
 
 def require_culprit(path: Path, job: Job) -> None:
@@ -64,6 +60,7 @@ def faulty_job(ranks: int, collectives: int = COLLECTIVES) -> Iterator[Job]:
     with scratch() as folder:
         job = Job(folder, ranks, culprit=ranks * 2 // 3)
         write_job(folder, ranks, collectives, 0, collectives // COLLECTIVES_PER_MIB, job.culprit)
+        os.sync()  # Writing back would otherwise compete with the report.
         require_culprit(folder, job)
         yield job
 

@@ -18,7 +18,6 @@ constexpr int kBucketsPerStep = 10;
 constexpr int kStackDepth = 8;
 constexpr uint64_t kBucketElements = 1 << 20;
 
-constexpr uint64_t kCommunicator = 0x5ca1ab1e;
 constexpr uint64_t kStream = 0x55d0c0de0000;
 constexpr uint64_t kBuffer = 0x7f0000000000;
 constexpr uint8_t kFloat32 = 7;
@@ -63,14 +62,14 @@ class Rank {
   void identify() {
     wire::Identity& identity = writer_.header().identity;
     identity = {.nonce = mix(job_.started_ns, rank_),
-                .first_communicator = kCommunicator,
+                .first_communicator = mix(job_.started_ns, 0),
                 .run_started_ns = job_.started_ns,
                 .pid = 1000 + device_,
                 .parent_pid = 999,
                 .rank = rank_,
                 .local_rank = device_,
                 .world_size = job_.ranks};
-    set_field(identity.run_id, "benchmark");
+    set_field(identity.run_id, std::to_string(job_.started_ns));
     set_field(identity.host, "node" + std::to_string(host_));
     set_field(identity.boot_id, "boot" + std::to_string(host_));
     writer_.set_flag(wire::kUsedGpu);
@@ -106,7 +105,7 @@ class Rank {
   }
 
   void train() {
-    const wire::Id id = writer_.define(wire::Communicator{.identity = kCommunicator,
+    const wire::Id id = writer_.define(wire::Communicator{.identity = mix(job_.started_ns, 0),
                                                           .ticks = ticks(),
                                                           .site = site_,
                                                           .rank = rank_,

@@ -22,6 +22,7 @@ GPUTRACE = BUILD / "bin/gputrace"
 PROGRAMS = BUILD / "programs"
 # What the jobs run on. It differs from the tests' own for a build for another processor.
 PYTHON = os.environ.get("TEST_JOBS_PYTHON", sys.executable)
+IS_EMULATED = "TEST_JOBS_PYTHON" in os.environ
 BUSY_HOST = "--gpu A100:80:32:8 --held 0:15.6"
 PATIENCE = 240
 
@@ -113,6 +114,9 @@ class Host:
     def finish(self, process):
         self.wait_until(lambda: process.poll() is not None, pause=0.01)
         out, err = (Path(f"{process.log}.{stream}").read_text(errors="replace") for stream in ("out", "err"))
+        if IS_EMULATED:
+            # This machine's own `env` and `sh` cannot load the other processor's libraries, and say so.
+            err = "".join(line for line in err.splitlines(True) if not line.startswith("ERROR: ld.so: object"))
         print(err[-3000:], file=sys.stderr)
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 

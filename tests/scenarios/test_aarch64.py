@@ -1,16 +1,22 @@
 """The AArch64 build under qemu-user, which shows neither Arm's memory ordering nor anything that needs ptrace."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import BUILD, CACHE, ROOT
+from harness import BUILD, CACHE, ROOT, SOURCES, marked_line
 
-pytestmark = [pytest.mark.matrix, pytest.mark.timeout(3600)]
+pytestmark = [
+    pytest.mark.matrix,
+    pytest.mark.timeout(3600),
+    pytest.mark.skipif(platform.machine() == "aarch64", reason="all other tests run on AArch64 itself here"),
+]
 
 ARM_BUILD = BUILD / "aarch64"
+ARM_PYTHON = CACHE / "aarch64/python/bin/python"
 # The kernel runs Arm programs through qemu, but only in this user namespace.
 EMULATION = [
     *("unshare", "--map-root-user", "--mount", "sh", "-c"),
@@ -33,15 +39,16 @@ def test_unit_tests(page_size):
     assert "PASSED" in emulate(ARM_BUILD / "tests/unit_tests", "--gtest_brief=1", QEMU_PAGESIZE=page_size)
 
 
+# Each file's tests, less those that need a program or library of this machine's processor, or read another process.
 SCENARIOS = {
     "one_process_rules": "",
     "launch_rules": "",
     "memory_kinds": "",
-    "rank_rules": "",
-    "recording": "",
-    "files": "",
+    "rank_rules": "not random_schedule",
+    "recording": "not without_a_driver and not real_nccl",
+    "files": "not share_a_folder",
     "hot_path": "",
-    "python_versions": "",
+    "python_versions": "not attach",
 }
 
 
@@ -56,5 +63,40 @@ def test_scenarios(name):
         "-k",
         SCENARIOS[name],
     ]
-    variables = {"BUILD_DIR": str(ARM_BUILD), "TEST_JOBS_PYTHON": str(CACHE / "aarch64/python/bin/python")}
+    variables = {"BUILD_DIR": str(ARM_BUILD), "TEST_JOBS_PYTHON": str(ARM_PYTHON)}
     assert " passed" in emulate(sys.executable, "-m", "pytest", *tests, **variables)
+
+
+def on_arm(host, *command, status, **variables):
+    simulated = [*EMULATION, ARM_BUILD / "simulator/simulate", "--", *command]
+    return host.run(*simulated, machine=None, preload=None, status=status, **variables)
+
+
+@pytest.mark.parametrize("kind", ["wheel", "tarball"])
+def test_the_packages(host, kind):
+    packages = BUILD / "dist-aarch64"
+    if kind == "wheel":
+        (wheel,) = packages.glob("gputrace-*-py3-none-manylinux_2_*_aarch64.whl")
+        target = ["--platform", wheel.stem.rpartition("-")[2], "--target", host.folder]
+        subprocess.run([sys.executable, "-m", "pip", "install", "--no-index", *target, wheel], check=True)
+    else:
+        subprocess.run(["tar", "-xf", *packages.glob("*.tar.gz"), "--strip-components=1"], cwd=host.folder, check=True)
+    report = on_arm(host, "bin/gputrace", "run", ARM_BUILD / "programs/faults_shared", "other-gpu", status=1).stderr
+    assert "error[wrong-device-operand]" in report
+    assert f"faults.cu:{marked_line(SOURCES / 'faults.cu', 'at: other-gpu')} in other_gpu" in report
+
+
+@pytest.mark.parametrize("optimisation", ["-O0", "-O2"])
+def test_nvtx_ranges(host, optimisation):
+    source = '#include <nvtx3/nvToolsExt.h>\nvoid annotate(void) { nvtxRangePushA("on Arm"); nvtxRangePop(); }'
+    headers = f"-I{CACHE}/torch13/packages/nvidia/cu13/include"
+    compiler = ["aarch64-linux-gnu-gcc", "-shared", "-fPIC", optimisation, headers, "-o", host.folder / "ranges.so"]
+    subprocess.run([*compiler, host.script(source, "ranges.c")], check=True)
+    script = host.script("from gpu import *\nallocate(), ctypes.CDLL('./ranges.so').annotate()")
+    on_arm(host, ARM_BUILD / "bin/gputrace", "run", ARM_PYTHON, script, status=0)
+    assert "on Arm" in host.tool("dump").stdout
+
+
+def test_injection_is_refused_clearly(host):
+    job = host.start("sleep", 600, machine=None, preload=None)
+    assert "only on x86-64" in on_arm(host, ARM_BUILD / "bin/gputrace", "attach", "--inject", job.pid, status=2).stderr

@@ -26,9 +26,10 @@ COMMANDS = {
     "explain": "--markdown",
     "export": f"{CHOICE} -o --output --rank --last",
     "kernel install": "--python --name --display-name --prefix",
-    "pack": f"{CHOICE} -o --output --redact",
-    "report": f"{CHOICE} {PRESENTATION} --list",
+    "pack": f"{CHOICE} -o --output --redact --all --remove --slurm-output",
+    "report": f"{CHOICE} {PRESENTATION} --list --all-calls",
     "run": "--hang-timeout --stall-timeout --cupti",
+    "summary": "--format text json --reports -o --output --fail-on error warning never --ignore",
     "watch": f"{CHOICE} --interval",
 }
 VARIABLES = """GPUTRACE_BUFFER GPUTRACE_CUPTI GPUTRACE_DISABLE GPUTRACE_KEEP GPUTRACE_MODE GPUTRACE_OUTPUT

@@ -102,3 +102,17 @@ def test_packing_all_runs_removes_only_what_is_over_and_stored(host):
     assert host.tool("pack", "--all", "--remove", "-o", "packs/").returncode == 0
     assert [path.name for path in host.traces()] == ["trace.bin"]
     assert [row["ending"] for row in summary(host, status=0)["runs"]] == ["succeeded", "succeeded", "running"]
+
+
+def test_a_gpu_whose_memory_a_stranger_holds(host):
+    for job in "abc":
+        for node, fault in ((1, "--held 0:30"), (2, "")):
+            run(host, job, node, 0, f"--gpu A100:80:32:1 {fault}", "import gpu\ngpu.allocate(8 << 30)")
+    assert named(summary(host)) == ([("node1", True, "frequency")], [])
+
+
+def test_an_empty_pack_is_reported(host):
+    run(host, "a", 1)
+    (host.folder / "packs/full-disk.pack").touch()
+    (problem,) = summary(host, status=3)["unreadable"]
+    assert "full-disk.pack is empty" in problem

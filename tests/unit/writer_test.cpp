@@ -9,6 +9,7 @@
 #include "tests/unit/written_trace.hpp"
 #include "tools/report/report.hpp"
 #include "tracer/format/agreement.hpp"
+#include "tracer/reader/event_filter.hpp"
 #include "tracer/reader/pack.hpp"
 
 namespace gputrace {
@@ -28,6 +29,31 @@ TEST_F(Written, AFloodDoesNotEvictAnIdleThreadsLastCall) {
   write_event(idle, 1, 1);
   for (uint64_t number = 2; number <= 10000; ++number) write_event(busy, 2, number);
   EXPECT_EQ(read().calls.front()->thread, 1);
+}
+
+TEST_F(Written, ATailHasTheNewestCallsAndEachThreadsLastAndCountsTheRest) {
+  Cursor idle{}, busy{};
+  write_event(idle, 1, 1);
+  for (uint64_t number = 2; number <= 10000; ++number) write_event(busy, 2, number);
+  const Trace tail = source().read({100, 100});
+  EXPECT_TRUE(tail.has(wire::kIsShortened));
+  EXPECT_LT(tail.calls.size(), read().calls.size() / 2);
+  EXPECT_EQ(tail.calls.front()->thread, 1);
+  EXPECT_EQ(tail.calls.back()->begin, 10000U);
+  EXPECT_EQ(tail.calls[1]->begin, 10002 - tail.calls.size());
+  EXPECT_EQ(tail.calls.size() + tail.header.rings[wire::kCallRing].overwritten_records, 10000U);
+}
+
+TEST_F(Written, TheFilterOfAPackIsUndoneExactly) {
+  Cursor cursor{};
+  std::mt19937_64 random(1);
+  for (int count = 0; count < 500; ++count) write_event(cursor, 1, random() >> random() % 64);
+  const std::string original = read().serialise();
+  std::string bytes = original;
+  filter_events(bytes);
+  EXPECT_NE(bytes, original);
+  ASSERT_TRUE(restore_events(bytes));
+  EXPECT_EQ(bytes, original);
 }
 
 TEST_F(Written, AFloodDoesNotEvictAThreadThatSleepsWithAnEmptyChunk) {

@@ -49,7 +49,8 @@ Json row_json(const Report& report, const Outing& outing) {
           {"cause", nullptr}};
 }
 
-// The row is the last attempt's. Earlier ones count against the machines, and give the cause if the last has none.
+// The row shows the last attempt. Failures of earlier attempts still count against their machines, and supply the cause
+// if the last attempt has none.
 SummedRun sum_up(const Run& run, const SummaryOptions& options) {
   SummedRun summed;
   Json cause;
@@ -109,26 +110,40 @@ std::string failures_text(const Json& entry) {
   return fmt::format("{} of {}", entry["failed_runs"].size(), counted(entry["runs"].get<size_t>(), "run"));
 }
 
-std::string summary_text(const Json& document) {
-  Table runs{{"run", "started", "program", "ranks", "ending", "action", "cause"}};
-  for (const Json& row : document["runs"]) {
-    runs.push_back({row["id"], row["started"], row["program"],
-                    row["world_size"].is_null() ? "-" : row["world_size"].dump(), row["ending"], row["action"],
-                    cause_text(row)});
+Table table_of_runs(const Json& rows) {
+  std::map<std::string, std::set<std::string>> jobs_by_program;
+  for (const Json& row : rows) jobs_by_program[row["program"]].insert(row["job"].get<std::string>());
+  Table runs{{"run", "started", "program", "ranks", "on", "ending", "action", "cause"}};
+  for (const Json& row : rows) {
+    // Different people's programs are often all called train.py.
+    const bool needs_path = jobs_by_program[row["program"]].size() > 1;
+    const Json& hosts = row["hosts"];
+    runs.push_back({row["id"], row["started"], row[needs_path ? "job" : "program"],
+                    row["world_size"].is_null() ? "-" : row["world_size"].dump(),
+                    hosts.size() == 1 ? hosts[0].get<std::string>() : counted(hosts.size(), "host"), row["ending"],
+                    row["action"], cause_text(row)});
   }
+  return runs;
+}
+
+std::string summary_text(const Json& document) {
   Table machines{{"host", "GPU", "failed", "under", "with", "action"}}, jobs{{"job", "failed", "on", "with"}};
   for (const Json& entry : document["failing_machines"]) {
     machines.push_back({entry["host"], entry["gpu_uuid"].is_null() ? "-" : entry["gpu_uuid"].get<std::string>(),
                         failures_text(entry), counted(entry["failed_jobs"].size(), "job"), join(entry["rules"]),
                         entry["evidence"] == "hardware" ? entry["action"].get<std::string>()
-                                                        : "test it: it fails far more often than the others"});
+                                                        : "none yet: check it, since jobs fail here far more often"});
   }
   for (const Json& entry : document["failing_jobs"])
     jobs.push_back({entry["job"], failures_text(entry), counted(entry["hosts"].size(), "host"), entry["rule"]});
 
-  std::string text = table_text(runs, "");
+  std::string text = table_text(table_of_runs(document["runs"]), "");
   if (machines.size() > 1) text += "\nHosts and GPUs that fail:\n" + table_text(machines, "  ");
   if (jobs.size() > 1) text += "\nJobs that fail wherever they run:\n" + table_text(jobs, "  ");
+  const auto failed = std::count_if(document["runs"].begin(), document["runs"].end(),
+                                    [](const Json& row) { return row["action"] != "none"; });
+  if (machines.size() == 1 && jobs.size() == 1 && failed > 1)
+    text += "\nThese runs single out no host or GPU, and no job that fails wherever it runs.\n";
   for (const Json& problem : document["unreadable"])
     text += printable("left out: " + problem.get<std::string>()) + '\n';
   return text;

@@ -136,6 +136,15 @@ need_aarch64_tests() {
 need_clusters() {
   need_system_packages slurm-wlm munge pdsh debootstrap gcc-i686-linux-gnu libc6-dev-i386-cross libc6-i386
   need_conda_packages apptainer "apptainer 1.4.*"
+  [[ ! -f $cache/debian.tar ]] || return 0
+  say "making a bare Debian root in $cache/debian.tar"
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" rm -rf "$cache/debian"
+  "${as_root[@]}" debootstrap --variant=minbase --include=python3-venv bookworm "$cache/debian" >/dev/null
+  "${as_root[@]}" tar -cC "$cache/debian" --exclude='./dev/*' --exclude='*.deb' . | cat >"$cache/debian.part"
+  mv "$cache/debian.part" "$cache/debian.tar"
+  "${as_root[@]}" rm -rf "$cache/debian"
 }
 
 need_dist_tools() {

@@ -30,7 +30,8 @@ bool has_trace_in(const Run& run, const std::string& folder) {
   return std::ranges::any_of(run.sources, [&](const Source& source) { return source.path.starts_with(prefix); });
 }
 
-// A named file stands for its run. So does a folder for its newest, unless it holds part of the chosen one.
+// Lists the other runs that the user's paths point to. A named file points to its run, and a folder to its newest run,
+// unless it holds part of the chosen one.
 std::vector<std::string> runs_left_out(const Choice& choice, const std::vector<Run>& runs, const Run& chosen) {
   std::vector<std::string> folders = choice.paths;
   std::erase_if(folders, [&](const std::string& path) { return runs.size() == 1 || has_trace_in(chosen, path); });
@@ -44,7 +45,7 @@ std::vector<std::string> runs_left_out(const Choice& choice, const std::vector<R
   return ids;
 }
 
-// It asked whether there is a GPU, and ended.
+// Whether the run only asked if there is a GPU, and then ended.
 bool is_probe(const Run& run) {
   return std::ranges::all_of(run.sources, [](const Source& source) {
     return (source.header.flags & wire::kOnlyProbed) != 0 && wire::ended_well(source.header);

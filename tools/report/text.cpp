@@ -151,7 +151,7 @@ std::string finding_text(const Finding& finding, const TextStyle& style) {
   if (!finding.table.empty()) text += '\n' + table_text(finding.table, "  ");
   if (style.full_stacks && finding.place.process != nullptr) text += full_stack(*style.locator, finding);
   text += fmt::format("\n  {} {}\n", painted("fix:", Ink::kGreen, style.colour), printable(finding.fix));
-  // To fix the job is what the line above says already.
+  // The action "fix the job" is not shown, since the line with the fix already says so.
   if (const Action action = action_of(finding); action > Action::kFixJob)
     text += fmt::format("  {} {}\n", painted("action:", Ink::kGreen, style.colour), action_name(action));
   return text + '\n';

@@ -38,7 +38,8 @@ class CallActivity {
   std::vector<int> python_lines(wire::Site site) const;
 
  private:
-  // Threads keep their last calls in the chunks that they own, and come to own one only by taking a ticket.
+  // Only these chunks need reading: a thread's last call is in a chunk that it owns, and it gets a new one only by
+  // taking a ticket.
   struct OwnedChunks {
     uint64_t tickets_seen = 0;
     std::set<uint64_t> indexes;

@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMostStacks = 1024;
-// Fewer say nothing, and are not worth a file.
+// Fewer samples than this show nothing, and are not saved.
 constexpr uint32_t kFewestSamples = 5;
 
 }  // namespace
@@ -55,7 +55,7 @@ class PauseSampler::Sampled {
     if (open_began_ != pulse_.clocked) open_.clear();
     open_began_ = pulse_.clocked;
     open_.push_back(std::move(frames));
-    // A process that rests for hours is not looked at for hours.
+    // Stop sampling a very long pause, or an idle process would be sampled for ever.
     constexpr size_t kMostInOnePause = 256;
     if (open_.size() == kMostInOnePause) given_up_on_ = pulse_.clocked;
   }

@@ -145,7 +145,8 @@ void SightingKeeper::keep(const std::stop_token& stop) {
   }
 }
 
-// Reading a process's mappings is the dear part, and a loader's workers never get a trace.
+// Reading a process's mappings is slow, and data loader workers never get a trace. So untraced processes are checked
+// less and less often.
 void SightingKeeper::find_traced_processes(const ProcessTree& tree) {
   std::map<ProcessId, Backoff> still_untraced;
   for (const ProcessId& id : tree.family_of(child_)) {

@@ -49,7 +49,7 @@ std::optional<SightedProcess> look_twice(const Trace& trace) {
   const wire::Identity& identity = trace.header.identity;
   const auto observer = ProcessObserver::open({identity.pid, identity.process_start});
   if (!observer || observer->calls().header().identity.nonce != identity.nonce) return std::nullopt;
-  // The first two checks come upon the calls made so far: those in the newest chunks, and then the rest.
+  // The first two checks only catch up with the calls made so far: first those in the newest chunks, and then the rest.
   observer->check_for_calls();
   observer->check_for_calls();
   const ProcessTree tree;

@@ -92,7 +92,7 @@ constexpr size_t stored_struct_size(const Definition& stored) {
   return Record::kFirstSize != 0 ? Record::kFirstSize : kStructSize<Record>;
 }
 
-// These are all tail.
+// These records have no fields, only a tail.
 struct Text : Typed<Type::kText> {};
 struct ApiNames : Typed<Type::kApiNames> {};          // Names, each ended by NUL.
 struct Variable : Typed<Type::kVariable> {};          // NAME=value

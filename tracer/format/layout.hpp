@@ -51,7 +51,7 @@ struct Chunk {
   uint16_t serial;  // Counts its thread's chunks in this ring, so that a missing one shows. Zero in older traces.
 };
 
-// One is only ever a thread's first.
+// Wraps to 2, so that the serial 1 always marks a thread's first chunk.
 constexpr uint16_t serial_after(uint16_t serial) { return serial == UINT16_MAX ? 2 : serial + 1; }
 
 enum class Ending : uint32_t { kNone, kExited, kAborted };
@@ -83,9 +83,10 @@ enum HeaderFlags : uint32_t {
   kReusedCommunicators = 1024,  // Records of long-closed communicators now describe newer ones.
   kNvmlSwitchedOff = 2048,
   kCountsCaughtExceptions = 4096,
-  kIsWrapper = 8192,          // It is `gputrace run` itself.
-  kIsShortened = 16384,       // Set by a reader: only the ends of its rings were read.
-  kLacksStreamKinds = 32768,  // So a StreamKind may be about an earlier stream with the same handle.
+  kIsWrapper = 8192,     // It is `gputrace run` itself.
+  kIsShortened = 16384,  // Set by a reader: only the ends of its rings were read.
+  // Not every stream's kind was recorded, so a StreamKind may describe an earlier stream with the same handle.
+  kLacksStreamKinds = 32768,
 };
 
 struct Identity {

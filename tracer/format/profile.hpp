@@ -20,7 +20,7 @@ struct StepSpan {
 // spans that are joined in pairs whenever it is full.
 struct StepTimes : Typed<Type::kStepTimes> {
   uint32_t capacity;
-  uint32_t era;  // Rises when something else is taken for a step. Totals of an earlier era are void.
+  uint32_t era;  // Incremented when the basis of steps changes. Totals of an earlier era are void.
   StepBasis basis;
   uint32_t whole_count;
   uint64_t recent_count;
@@ -48,9 +48,10 @@ struct TimeTotal : Typed<Type::kTimeTotal> {
   uint64_t open_step;  // The latest step that came here. What it spent is in `open`, and in none of the rest.
   TimeShare open;
   TimeShare closed;
-  uint64_t outlasting;  // Time that the GPU's work did not outlast: the next wait for it ended at once.
-  uint64_t most;        // In one step,
-  uint64_t most_step;   // and which that was.
+  // Host time during which the GPU ran out of work, as shown by the next wait ending at once.
+  uint64_t outlasting;
+  uint64_t most;       // In one step,
+  uint64_t most_step;  // and which that was.
   uint64_t class_ticks[kDurationClasses];
   uint32_t class_steps[kDurationClasses];
 };
@@ -75,7 +76,7 @@ inline constexpr size_t kListedPauses = 32;
 
 // Tells `gputrace run` when to look at a stack, and afterwards which pause it has seen.
 struct Pulse : Typed<Type::kPulse> {
-  uint64_t clocked;   // All time up to here has been put down to something.
+  uint64_t clocked;   // All time up to this tick has been accounted for.
   int32_t thread;     // The one that drives the GPU.
   uint32_t is_known;  // Its time is accounted for: it is in a wait, or in the garbage collector.
   uint64_t pause_count;

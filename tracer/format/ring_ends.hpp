@@ -1,4 +1,4 @@
-// Definitions that let a reader do with the ends of the rings.
+// Definitions that allow a reader to read only the ends of the rings.
 #pragma once
 
 #include "tracer/format/definitions.hpp"

@@ -23,8 +23,9 @@ struct Passes : Typed<Type::kPasses> {
   uint64_t began[kTimedPasses];  // Pass n, from zero, is at n % kTimedPasses.
 };
 
-// Frames get rising ids as a program first comes to them, so the newer of a site's two dates it. Work at a site that is
-// not above the one before means that the thread has gone back, to the head of a loop.
+// Detects loops without reading code. Frames get rising ids as a program first reaches them, so the larger id of a site
+// gives its order in the program. Work at a site that is not later than the previous one means that the thread has
+// jumped back to the head of a loop.
 constexpr uint64_t order_of(Site site) {
   return uint64_t{std::max(site.python, site.native)} << 32 | std::min(site.python, site.native);
 }
@@ -45,8 +46,8 @@ struct Loop : Typed<Type::kLoop> {
   uint64_t last_work;
 };
 
-// The launches and collectives in a loop that has returned at least twice. It was at work for one pass before its first
-// return, and for one after its last.
+// Estimates the launches and collectives of a loop with at least two returns. It adds one pass before the first return
+// and one after the last.
 constexpr double work_in(const Loop& loop) {
   const auto returns = static_cast<double>(loop.returns);
   return static_cast<double>(loop.last_work - loop.first_work) / (returns - 1) * (returns + 1);

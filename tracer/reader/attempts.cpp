@@ -37,7 +37,8 @@ class Presence {
 
   // Whether any of these was still alive when the others began.
   bool lasts_into(const Presence& later) const {
-    // Without a common clock, an overlap is put down to skew only if it is a small part of these lives.
+    // Two hosts have no common clock. An overlap is taken for clock skew only if it is short compared with the
+    // lifetimes.
     const int64_t skew_ns =
         shares_host_with(later) ? kClockSkewNs : std::min(kClockSkewNs, (whole_.until_ns - whole_.from_ns) / 4);
     return std::ranges::any_of(by_host_, [&](const auto& entry) {
@@ -70,7 +71,7 @@ class Presence {
 bool communicates(const Life& life) { return !life.communicators.empty(); }
 auto world_of(const Life& life) { return std::pair(life.world_size, life.rendezvous); }
 
-// Those of a team that hold one rank. All that have no rank count as holding the same one.
+// The processes of a team that have one rank. All processes without a rank count as having the same one.
 struct Holders {
   const Life* first_in = nullptr;
   const Life* last_out = nullptr;
@@ -101,7 +102,7 @@ struct Team {
 };
 
 enum class Role {
-  kHolder,    // Does the job's work, so its coming and going tells of restarts.
+  kHolder,    // Does the job's work, so its start and end show restarts.
   kHelper,    // A holder's child, such as a loader worker.
   kOnlooker,  // A launcher, a wrapper, or a process with neither rank nor GPU.
 };

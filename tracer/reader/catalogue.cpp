@@ -107,6 +107,8 @@ class Finder {
       add_gzipped_pack(path, file.get());
     } else if (start.starts_with(kPackMagic)) {
       for (Source& source : list_pack(path, file.get(), problems)) sources.push_back(std::move(source));
+    } else if (path.ends_with(".pack") && kPackMagic.starts_with(start)) {
+      throw InputError(fmt::format("{} is empty or cut off, as when the disk was full", path));
     } else if (must_be_trace && start.size() < sizeof buffer && is_gzipped(file.get())) {
       throw InputError(fmt::format("{} is a gzip file that is cut off, is damaged or holds no trace", path));
     } else if (must_be_trace || start.starts_with(std::string_view(wire::kMagic, sizeof wire::kMagic))) {

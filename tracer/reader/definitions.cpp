@@ -47,7 +47,7 @@ bool Trace::for_each_definition(const std::function<void(wire::Id, wire::Type, s
   return sound;
 }
 
-// From now on they last, as if the writer had had room for them.
+// Moves late definitions from the ring to the definitions region, as if the writer had had room for them there.
 void Trace::move_late_definitions() {
   std::erase_if(collectives, [&](const Event* event) {
     if (event->kind != wire::Kind::kDefinition) return false;

@@ -65,7 +65,8 @@ Trace short_form(const Trace& trace, const std::function<bool(Trace)>& is_enough
   return longest;
 }
 
-// Collectives are what other nodes' packs are compared with, so they give way last. Empty if nothing worth it fits.
+// Shortens the trace until it fits. Calls are dropped before collectives, which other nodes' packs are compared with.
+// Empty if the result would be no longer than the short form.
 std::string long_form(Trace& trace, const Trace& brief, std::string_view known, size_t room) {
   for (Tail tail = kLongForm;;) {
     if (trace.calls.size() > tail.calls) trace.drop_repeated_polls();

@@ -69,8 +69,8 @@ void count_unread(const RingEnd& end, const std::vector<wire::Chunk>& chunks, co
   ring.overwritten_launches = launches;
 }
 
-// A thread may have gone on filling a chunk that was not read after the tail began. From this tick on, no thread that
-// was still calling at that point lacks a call.
+// The tick from which the tail holds every call of every active thread. It can be later than the tail's first event,
+// since a thread may still have been filling an older chunk, which was not read.
 uint64_t start_of_all_threads(const std::vector<std::string_view>& contents, const std::vector<wire::Chunk>& chunks,
                               const std::vector<size_t>& order, uint64_t first_ticket) {
   std::set<int32_t> threads;

@@ -224,7 +224,8 @@ class Grouping {
     for (const size_t member : members) {
       const Life& life = lives_[member];
       const auto next = begins.upper_bound(sources_[member].attempts.first);
-      // This spares the usual restart, in which an agent has ended all its workers and counted it.
+      // A shortcut for the usual restart, in which torchrun's agent has ended all its workers and raised the restart
+      // count.
       const bool was_restarted = children.contains({life.parent, life.rank, life.restart_count + 1});
       if (next == begins.end() || was_restarted || life.communicators.empty()) continue;
       for (auto later = next; later != begins.end() && later->second <= surely_gone_ns(life); ++later) {
@@ -246,7 +247,7 @@ class Grouping {
       add_communicators(trace, lives_[index]);
       add_ends_of_children(trace, lives_[index]);
     } catch (const InputError&) {
-      // The header has to do. Whoever reads the whole trace tells the user.
+      // Go by the header alone. The error is reported when the whole trace is read.
       return;
     }
   }

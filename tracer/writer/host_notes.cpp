@@ -26,7 +26,8 @@ bool is_same_event(const KernelEvent& one, const KernelEvent& other) {
 
 }  // namespace
 
-// A kill is dated by the samples on either side of it, so those stay. One that tells nothing gives way to the next.
+// An OOM kill is dated by the samples before and after it, so those are kept. A sample that shows no change is replaced
+// by the next.
 bool HostNotes::note(TraceWriter& writer, const HostSample& sample) {
   const auto slot = [&](size_t number) -> wire::Id& {
     return samples_[number == 0 ? 0 : 1 + (number - 1) % (kMostSamples - 1)];

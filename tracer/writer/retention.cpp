@@ -109,7 +109,8 @@ unsigned first_failure_of_crash_loop(std::span<const OldFile> files) {
   return first;
 }
 
-// Is shown the runs from the newest on, and counts each outcome apart. The failed tasks of a job array count as one.
+// Takes the runs newest first, and counts those of each outcome separately. The failed tasks of a job array count as
+// one.
 class Tally {
  public:
   explicit Tally(unsigned keep) : keep_(keep) {}

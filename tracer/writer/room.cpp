@@ -16,7 +16,8 @@ constexpr size_t kMostFiles = 16384;
 constexpr int64_t kSearchTimeLimitNs = 500'000'000;
 constexpr uint64_t kLeftFree = 256 << 20;
 constexpr uint64_t kBriefTrace = 1 << 20;
-// Short-lived helpers can come by the thousand. Those that ended well may fill this much, and so may the others.
+// Short-lived helper processes can come by the thousand. The traces of those that succeeded may take this much room,
+// and the others as much again.
 constexpr uint64_t kBriefTotal = 16 << 20;
 constexpr const char* kLockName = ".gputrace-lock";
 
@@ -160,7 +161,7 @@ FolderTurn::FolderTurn(int folder) : folder_(folder) {
         lock_.emplace(openat(folder, kLockName, O_RDONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0644)).get();
     const bool is_locked = file >= 0 && flock(file, LOCK_EX | LOCK_NB) == 0;
     if (!is_locked && errno != EWOULDBLOCK) break;
-    // The one before us removes the file at the end of its turn.
+    // The previous holder removes the lock file when it is done.
     if (struct stat status{}; is_locked && status_at(file, "", status) && status.st_nlink != 0) return;
     nanosleep(&nap, nullptr);
   }

@@ -163,7 +163,7 @@ FixedText<96> shared_run_id() {
   return id;
 }
 
-// Started once for each rank by a launcher that gives no id, all must still arrive at the same one.
+// A launcher may start `gputrace run` once for each rank and give no id. All of those must still choose the same one.
 FixedText<96> choose_run_id() {
   FixedText<96> id = shared_run_id();
   if (!id.empty()) return id;

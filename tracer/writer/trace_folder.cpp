@@ -16,7 +16,7 @@
 namespace gputrace {
 namespace {
 
-// As the kernel's protected_symlinks has it, which may be off and covers only sticky folders.
+// The rule of the kernel's protected_symlinks. That setting may be off, and covers only sticky folders.
 bool may_be_planted(int folder, const struct stat& link) {
   struct stat parent {};
   return link.st_uid != geteuid() && link.st_uid != 0 && status_at(folder, "", parent) &&
@@ -65,7 +65,8 @@ bool is_empty_file(int folder, const char* name) {
   return status_at(folder, name, status) && S_ISREG(status.st_mode) && status.st_size == 0;
 }
 
-// Such as the one that mktemp makes. A rival may just have put its trace there, so look again before removing it.
+// An empty file, as mktemp makes, may be replaced. Another process may just have put its trace there, so check again
+// before removing it.
 void remove_if_empty(int folder, const char* name, const char* spare_name) {
   if (!is_empty_file(folder, name) || !rename_unless_taken(folder, name, spare_name)) return;
   if (is_empty_file(folder, spare_name))
@@ -218,7 +219,8 @@ NameText TraceFolder::locate(int folder, const wire::Identity& identity) const {
   return {};
 }
 
-// Rivals all try to give the old holder the same new name, so only one succeeds and no file is ever replaced.
+// Processes that compete for the main name all rename its old file to the same new name. So only one succeeds, and no
+// file is replaced.
 bool TraceFolder::take_main_name(int folder, const char* current, const wire::Identity& identity,
                                  Arrival arrival) const {
   remove_if_empty(folder, main_name_.c_str(), retired_name(identity).c_str());
@@ -231,7 +233,8 @@ bool TraceFolder::take_main_name(int folder, const char* current, const wire::Id
         holder.identity.run_started_ns > identity.run_started_ns) {
       return false;
     }
-    // Its parent looks for it under the sibling's name, so the other one serves only if an earlier process has that.
+    // A parent looks for its child's trace under trace.HOST.PID.bin, so the name with a nonce is used only if an
+    // earlier process has taken that.
     NameText aside = sibling_name(holder.identity);
     if (wire::Header other;
         read_header_at(folder, aside.c_str(), other) && other.identity.nonce != holder.identity.nonce)
@@ -268,7 +271,7 @@ int TraceFolder::create(TraceWriter& writer, Extent extent, const Settings& sett
   if (is_locked) writer.set_flag(wire::kLockedWhileLive);
   fchmod(file.get(), settings.file_mode & ~0222);
 
-  // In our turn nobody else renames files, so the name is still that of our small one.
+  // While this process holds the folder's lock nobody else renames files, so the name is still that of its small trace.
   if (!small_file.empty() && turn && renameat(folder.get(), unfinished.c_str(), folder.get(), small_file.c_str()) == 0)
     return 0;
   if (!small_file.empty()) unlinkat(folder.get(), small_file.c_str(), 0);

@@ -112,7 +112,7 @@ bool TraceWriter::is_laid_out(const wire::Header& header, uint64_t size) {
   return same(header.definitions, expected.definitions) && same(header.allocations, expected.allocations);
 }
 
-// The departures follow the trace.
+// The array of Departures lies behind the trace, in the same mapping.
 uint64_t TraceWriter::mapped_size() const { return reserved_size_ + reserved_size_ / kEventChunk * sizeof(Departure); }
 
 TraceWriter::Departure& TraceWriter::departure_from(const wire::Chunk* chunk) const {
@@ -193,7 +193,8 @@ void TraceWriter::take_extent(Extent extent) {
   store_release(extent_, extent);
 }
 
-// Threads may still make calls, and a crash may yet follow. So the limits come first, and then the holes behind them.
+// Other threads may still be recording. So first lower the limits on what they may write, and only then free the space
+// beyond them.
 void TraceWriter::trim() {
   if (extent() != Extent::kFull || std::atomic_ref(is_trimmed_).exchange(true)) return;
   const auto keep_start_of = [&](const wire::Region& region, uint64_t bytes) {

@@ -11,7 +11,8 @@
 namespace gputrace {
 namespace {
 
-// Some types have no bound, or can be done without. They may not use up the room that the others need.
+// How far records of this type may fill the region. Types that are unbounded or dispensable stop early, to leave room
+// for the essential ones.
 uint64_t share_for(wire::Type type, uint64_t capacity, Extent extent) {
   switch (type) {
     case wire::Type::kText:
@@ -132,7 +133,7 @@ void TraceWriter::release(Cursor& cursor, wire::RingIndex ring) {
 }
 
 void TraceWriter::erase(wire::Chunk& chunk, wire::Ring& ring) const {
-  // The loss is stated before it happens, so that no kill hides it.
+  // Count the records as overwritten before erasing them, so that a kill in between cannot hide the loss.
   if (chunk.records != 0) {
     std::atomic_ref(ring.overwritten_records).fetch_add(chunk.records, std::memory_order_relaxed);
     std::atomic_ref(ring.overwritten_launches).fetch_add(chunk.launches, std::memory_order_relaxed);
@@ -149,7 +150,8 @@ void TraceWriter::erase(wire::Chunk& chunk, wire::Ring& ring) const {
   chunk.used = chunk.records = chunk.launches = 0;
 }
 
-// Other threads can lap the ring while this one sleeps, so it keeps its last calls until it has written a newer one.
+// Other threads can lap the ring while this one sleeps. So it keeps its previous chunk until the new one holds a
+// record, and its last calls always survive.
 char* TraceWriter::make_room(Cursor& cursor, wire::RingIndex ring, size_t size) {
   const auto end_of = [&](wire::Chunk* chunk) {
     return reinterpret_cast<char*>(chunk) + header().rings[ring].chunk_size;
@@ -190,6 +192,7 @@ wire::Chunk* TraceWriter::take_chunk(Cursor& cursor, wire::RingIndex ring_index)
       store_release(chunk->owned, 0);
       continue;
     }
+    for (const size_t line : {1, 2, 3, 4}) __builtin_prefetch(reinterpret_cast<char*>(chunk) + 64 * line, 1);
     erase(*chunk, ring);
     chunk->serial = wire::serial_after(cursor.serial);
     store_release(chunk->generation, ticket + 1);

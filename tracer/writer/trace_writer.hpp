@@ -76,7 +76,7 @@ class TraceWriter {
   int move_to(int file, Extent extent, bool may_grow = false);
   int grow(int file, Extent extent);
   uint64_t length_of(Extent extent) const { return extent == Extent::kFull ? size_ : kSmallFileSize; }
-  // At the process's end: gives back the disk space that it has not used, but for a little that it still may.
+  // At the process's end: frees the disk space that it has not used, except a little for its last calls.
   void trim();
   // Whether the regions lie where a writer puts them in a trace of that size.
   static bool is_laid_out(const wire::Header& header, uint64_t size);
@@ -86,7 +86,7 @@ class TraceWriter {
   wire::Header& header() const { return *reinterpret_cast<wire::Header*>(base_); }
   Extent extent() const { return load_acquire(extent_); }
   void update_clock() const { calibration_.update(header().clock); }
-  // What is lost after the process has ended costs no diagnosis.
+  // Drops after the process has begun to exit are not counted, since they cannot affect a diagnosis.
   void count_drop(wire::Drop kind) const {
     if (!load_acquire(is_trimmed_)) std::atomic_ref(header().dropped[kind]).fetch_add(1);
   }
