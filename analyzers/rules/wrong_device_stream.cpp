@@ -13,8 +13,8 @@ std::optional<Clash> clash_in(const Process& process, const Call& call) {
   const auto differ = [&](int expected, int actual, std::string_view expectation,
                           std::string_view object) -> std::optional<Clash> {
     if (expected < 0 || actual < 0 || expected == actual) return std::nullopt;
-    return Clash{fmt::format("{} uses {} of {}, but {} {}", describe(process, call), object, gpu_name(process, actual), expectation,
-                             gpu_name(process, expected)),
+    return Clash{fmt::format("{} uses {} of {}, but {} {}", describe(process, call), object, gpu_name(process, actual),
+                             expectation, gpu_name(process, expected)),
                  expected, actual};
   };
   if (call.kind == CallKind::kLaunch)

@@ -11,7 +11,7 @@ namespace {
 
 using Table = std::vector<std::vector<std::string>>;
 
-struct SummedRun {
+struct SummedRun {  // NOLINT(bugprone-exception-escape): destroying a Json allocates.
   Json row;  // Null if the run could not be read.
   std::vector<Outing> outings;
   std::string reports;

@@ -8,7 +8,7 @@ import rattler
 
 
 async def install(folder: str, specs: list[str]) -> None:
-    platform = rattler.Platform(os.environ.get("CONDA_SUBDIR") or str(rattler.Platform.current()))  # type: ignore[arg-type]
+    platform = rattler.Platform(os.environ.get("CONDA_SUBDIR") or str(rattler.Platform.current()))
     system = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], specs, platforms=[platform, "noarch"], virtual_packages=system)
     await rattler.install(records, folder, platform=platform, show_progress=False)

@@ -43,7 +43,7 @@ def report(
     options = [f"--{name}={value}" for name, value in (("run", run), ("attempt", attempt)) if value is not None]
     for name, values in (("ignore", ignore), ("user-code", user_code)):
         options += [f"--{name}={value}" for value in ([values] if isinstance(values, (str, os.PathLike)) else values)]
-    command = [find_command(), "report", "--format=json", *options, "--", *map(os.fspath, paths)]
+    command = [find_command(), "report", "--format=json", *options, "--", *(os.fspath(path) for path in paths)]
     try:
         result = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
