@@ -12,7 +12,7 @@ namespace {
 using Table = std::vector<std::vector<std::string>>;
 
 struct SummedRun {  // NOLINT(bugprone-exception-escape): destroying a Json allocates.
-  Json row;  // Null if the run could not be read.
+  Json row;         // Null if the run could not be read.
   std::vector<Outing> outings;
   std::string reports;
   ExitStatus status = kClean;
