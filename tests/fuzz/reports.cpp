@@ -41,8 +41,8 @@ void check_reports(Selection selection) {
   std::set<uint64_t> damaged;
   std::mutex mutex;
   for (Source& source : selection.sources) {
-    source.make = [&, whole = source] {
-      Trace trace = whole.read();
+    source.make = [&, plain = source](Tail tail) {
+      Trace trace = plain.read(tail);
       if (trace.damaged || trace.missing_bytes != 0) {
         const std::lock_guard lock(mutex);
         damaged.insert(trace.header.identity.nonce);

@@ -76,7 +76,7 @@ std::string long_form(Trace& trace, const Trace& brief, std::string_view known, 
     trace.blank_unused_frames();
     std::string bytes = trace.serialise();
     filter_events(bytes);
-    const std::string frame = compress(bytes, known);
+    std::string frame = compress(bytes, known);
     if (frame.size() <= room && bytes.size() <= known.size() + kMostAddedByLongForm) return frame;
     if (tail.calls == 0) return {};
     const double share = std::min(static_cast<double>(room) / static_cast<double>(frame.size()), 0.8);
