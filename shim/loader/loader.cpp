@@ -1,6 +1,8 @@
 #include "shim/loader/loader.hpp"
 
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 
 #include "shim/base/containers.hpp"
@@ -134,7 +136,16 @@ size_t read_safely(const void* address, std::span<char> buffer) {
   char* start = const_cast<char*>(static_cast<const char*>(address));
   const iovec remote[] = {{start, first}, {start + first, buffer.size() - first}};
   const iovec local{buffer.data(), buffer.size()};
-  return std::max<ssize_t>(process_vm_readv(getpid(), &local, 1, remote, 2, 0), 0);
+  if (const ssize_t size = process_vm_readv(getpid(), &local, 1, remote, 2, 0); size >= 0 || errno == EFAULT)
+    return std::max<ssize_t>(size, 0);
+
+  // Some sandboxes and emulators refuse that call. Writing to a pipe also fails, without a signal, at a bad address.
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0) return 0;
+  if (syscall(SYS_writev, ends[1], &remote[0], 1) > 0) syscall(SYS_writev, ends[1], &remote[1], 1);
+  const long size = syscall(SYS_read, ends[0], buffer.data(), buffer.size());
+  for (const int end : ends) syscall(SYS_close, end);
+  return std::max<long>(size, 0);
 }
 
 extern "C" [[gnu::visibility("default")]] int dlclose(void* handle) noexcept {

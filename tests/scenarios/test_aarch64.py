@@ -39,7 +39,8 @@ def test_unit_tests(page_size):
     assert "PASSED" in emulate(ARM_BUILD / "tests/unit_tests", "--gtest_brief=1", QEMU_PAGESIZE=page_size)
 
 
-# Each file's tests, less those that need a program or library of this machine's processor, or read another process.
+# Each file's tests, less those that need a program or library of this machine's processor, read another
+# process, or need the speed of a real processor.
 SCENARIOS = {
     "one_process_rules": "",
     "launch_rules": "",
@@ -48,7 +49,7 @@ SCENARIOS = {
     "recording": "not without_a_driver and not real_nccl",
     "files": "not share_a_folder",
     "hot_path": "",
-    "python_versions": "not attach",
+    "python_versions": "not attach and not got_past",
 }
 
 
@@ -77,10 +78,14 @@ def test_the_packages(host, kind):
     packages = BUILD / "dist-aarch64"
     if kind == "wheel":
         (wheel,) = packages.glob("gputrace-*-py3-none-manylinux_2_*_aarch64.whl")
-        target = ["--platform", wheel.stem.rpartition("-")[2], "--target", host.folder]
+        target = ["--no-deps", "--platform", wheel.stem.rpartition("-")[2], "--target", host.folder]
         subprocess.run([sys.executable, "-m", "pip", "install", "--no-index", *target, wheel], check=True)
     else:
         subprocess.run(["tar", "-xf", *packages.glob("*.tar.gz"), "--strip-components=1"], cwd=host.folder, check=True)
+    # This machine has Debian's Arm libraries too, so one that the package lacks would not fail.
+    loaded = on_arm(host, "qemu-aarch64-static", "-E", "LD_TRACE_LOADED_OBJECTS=1", "bin/gputrace", status=0).stdout
+    from_system = {line.split()[0] for line in loaded.splitlines() if "=>" in line and "libexec/gputrace" not in line}
+    assert from_system == {"libc.so.6", "libm.so.6"}
     report = on_arm(host, "bin/gputrace", "run", ARM_BUILD / "programs/faults_shared", "other-gpu", status=1).stderr
     assert "error[wrong-device-operand]" in report
     assert f"faults.cu:{marked_line(SOURCES / 'faults.cu', 'at: other-gpu')} in other_gpu" in report
@@ -97,6 +102,10 @@ def test_nvtx_ranges(host, optimisation):
     assert "on Arm" in host.tool("dump").stdout
 
 
+WAITING_JOB = "from gpu import *\nallocate(), open('ready', 'w'), time.sleep(600)"
+
+
 def test_injection_is_refused_clearly(host):
-    job = host.start("sleep", 600, machine=None, preload=None)
-    assert "only on x86-64" in on_arm(host, ARM_BUILD / "bin/gputrace", "attach", "--inject", job.pid, status=2).stderr
+    job = f"{ARM_PYTHON} {host.script(WAITING_JOB)} & until [ -e ready ]; do sleep 0.1; done"
+    script = f"{job}; {ARM_BUILD}/bin/gputrace attach --inject $!"
+    assert "only on x86-64" in on_arm(host, "sh", "-c", script, status=2).stderr

@@ -19,9 +19,10 @@ def test_sigkill_loses_no_committed_event_and_tears_none(host, seed):
     time.sleep(random.Random(seed).uniform(0, 0.05))
     process.kill()
     acknowledged = dict(map(int, line.split()) for line in host.finish(process).stdout.splitlines())
-    launches = host.events("--kind", "launch")[1:]
+    launches = host.events("--kind", "launch")
     for thread, count in acknowledged.items():
         own = [launch for launch in launches if launch["block"][0] == thread]
+        own = own[1:] or own  # A first launch is kept when those after it are overwritten.
         numbers = [launch["grid"][0] for launch in own]
         assert numbers == list(range(numbers[0], numbers[-1] + 1))
         assert numbers[-1] >= count

@@ -59,7 +59,6 @@ def build_variables(cache: Path, scratch: Path, is_cross: bool = False) -> dict[
     cross_compiler = {
         "CMAKE_TOOLCHAIN_FILE": str(ROOT / "tools/cmake/Aarch64.cmake"),
         "GPUTRACE_LIBRARIES": "debian",
-        "_PYTHON_HOST_PLATFORM": "linux-aarch64",
     }
     return {
         **(cross_compiler if is_cross else own_compiler(cache, scratch)),
@@ -76,10 +75,18 @@ def build_variables(cache: Path, scratch: Path, is_cross: bool = False) -> dict[
 
 def glibc_minor_needed(wheel: Path, is_cross: bool) -> int:
     verdict = " ".join(run("auditwheel", "show", wheel).split())
-    tag = re.search(r'is consistent with the following platform tag: "manylinux_2_(\d+)_', verdict)
+    # Debian's libraries find each other only through the command's RPATH, so auditwheel takes them for missing.
+    words = "constrains the platform tag to" if is_cross else "is consistent with the following platform tag:"
+    tag = re.search(rf'{words} "manylinux_2_(\d+)_', verdict)
     if tag is None or (int(tag[1]) > OLDEST_GLIBC_MINOR and not is_cross):
         sys.exit(f"dist: the wheel needs more than glibc 2.{OLDEST_GLIBC_MINOR}. auditwheel says: {verdict}")
     return max(int(tag[1]), OLDEST_GLIBC_MINOR)
+
+
+def retag(folder: Path, platform_tag: str) -> Path:
+    """Returns the new name of the folder's one wheel."""
+    run("wheel", "tags", "--remove", "--platform-tag", platform_tag, *folder.glob("*.whl"))
+    return next(folder.glob("*.whl"))
 
 
 def write_tarball(wheel: Path, output: Path, processor: str) -> Path:
@@ -113,10 +120,9 @@ def main(cache: Path, output: Path, processor: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         variables = inherited | build_variables(cache, Path(scratch), is_cross)
         run("pip", "wheel", "--no-deps", "--wheel-dir", scratch, ROOT, environment=variables)
-        (built,) = Path(scratch).glob("*.whl")
-        tag = f"manylinux_2_{glibc_minor_needed(built, is_cross)}_{processor}"
-        run("wheel", "tags", "--remove", "--platform-tag", tag, built)
-        (tagged,) = Path(scratch).glob("*.whl")
+        # pip has tagged it for this machine's processor, and auditwheel goes by the tag.
+        built = retag(Path(scratch), f"linux_{processor}")
+        tagged = retag(Path(scratch), f"manylinux_2_{glibc_minor_needed(built, is_cross)}_{processor}")
         shutil.rmtree(output, ignore_errors=True)
         output.mkdir(parents=True)
         wheel = Path(shutil.move(tagged, output))
