@@ -156,7 +156,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   std::string_view last;
   for (const std::string_view bytes : fuzz::split(fuzz::text_of(data, size))) {
     try {
-      selection.sources.push_back({.header = fuzz::read(bytes).header, .make = [bytes] { return fuzz::read(bytes); }});
+      selection.sources.push_back(
+          {.header = fuzz::read(bytes).header, .make = [bytes](Tail) { return fuzz::read(bytes); }});
       last = bytes;
     } catch (const InputError&) {
       continue;

@@ -63,9 +63,9 @@ class JobReader {
   // lies further back.
   std::set<uint64_t> communicators_that_parted_earlier() const {
     std::map<uint64_t, Members> by_identity;
-    for (size_t index = 0; index < processes_.size(); ++index) {
-      if (!processes_[index]) continue;
-      for (const Member& member : processes_[index]->members) {
+    for (const auto& process : processes_) {
+      if (!process) continue;
+      for (const Member& member : process->members) {
         if (!member.collectives.empty()) by_identity[member.identity].push_back(&member);
       }
     }
