@@ -175,6 +175,8 @@ bool is_installed(const TracebackFrame& frame) { return author_of(frame.code) !=
 }  // namespace
 
 std::span<const wire::Value> read_variables(std::span<const TracebackFrame> frames, std::span<wire::Value> storage) {
+  // Without a GIL, other threads change these objects meanwhile, and even copying a list has crashed 3.13t.
+  if (python.layout->is_free_threaded()) return {};
   Collector collector(storage);
   // Room goes first to the user's innermost frame, then to where the error was raised, then outwards.
   const auto users = std::find_if_not(frames.rbegin(), frames.rend(), is_installed);

@@ -144,7 +144,10 @@ def test_exceptions_are_recorded_and_left_as_they_were(host, python, ending):
     assert (traced.returncode, traced.stderr) == (plain.returncode, plain.stderr)
     host.report().first("unexplained-failure", "ValueError: no good", line=marked_line(script, "# fault"))
     values = {value["name"]: value["value"] for value in host.events("--kind", "exception")[-1]["values"]}
-    assert (values["rows"], values["sizes"]) == ("7", "[2, 3]")
+    if any(version in str(python) for version in FREE_THREADED):
+        assert values == {}
+    else:
+        assert (values["rows"], values["sizes"]) == ("7", "[2, 3]")
 
 
 def test_lifetimes_are_unchanged_and_no_user_code_runs(host, python):
