@@ -50,7 +50,8 @@ def test_random_deliveries_arrive_as_they_do_without_the_wrapper(host, has_termi
 
 
 def test_every_signal_that_is_sent_to_the_wrapper_is_passed_on(host):
-    job = SignalLog(host, WRAPPED)
+    # With no GPU the Xid listener ends at once, and the SIGCHLD for that could merge with the one sent here.
+    job = SignalLog(host, WRAPPED, launcher=["env", "GPUTRACE_NVML=0"])
     # These cancel each other while they are pending.
     numbers = [number for number in CATCHABLE if number != SIGCONT]
     for batch in numbers, [SIGCONT]:
