@@ -10,7 +10,7 @@
 namespace gputrace {
 namespace {
 
-using Kind = SourceBlock::Kind;
+using BlockKind = SourceBlock::Kind;
 
 constexpr std::string_view kNameLetters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
 
@@ -101,10 +101,10 @@ class Outline {
     std::vector<SourceBlock> found;
     std::vector<bool> follows_rank_branch(statements_.size() + 1);
     for (size_t index = 0; index < statements_.size(); ++index) {
-      const std::optional<Kind> kind = kind_of(index, follows_rank_branch[index]);
+      const std::optional<BlockKind> kind = kind_of(index, follows_rank_branch[index]);
       if (!kind) continue;
       found.push_back({*kind, statements_[index].first_line, statements_[ends_[index] - 1].last_line});
-      if (kind != Kind::kBranchOnRank) continue;
+      if (kind != BlockKind::kBranchOnRank) continue;
       if (has_next_sibling(index)) follows_rank_branch[ends_[index]] = true;
       // What follows an early return is under its condition too.
       if (jumps(index) && has_next_sibling(index))
@@ -133,26 +133,26 @@ class Outline {
   bool jumps(size_t index) const { return body_uses(index, {"continue", "break", "return"}); }
 
   // A `try` that only has a `finally` catches nothing.
-  std::optional<Kind> kind_of_try(size_t index) const {
-    std::optional<Kind> kind;
+  std::optional<BlockKind> kind_of_try(size_t index) const {
+    std::optional<BlockKind> kind;
     for (; has_next_sibling(index) && statements_[ends_[index]].keyword() == "except"; index = ends_[index])
-      kind = jumps(ends_[index]) ? Kind::kSkippingTry : kind.value_or(Kind::kTry);
+      kind = jumps(ends_[index]) ? BlockKind::kSkippingTry : kind.value_or(BlockKind::kTry);
     const bool has_else = has_next_sibling(index) && statements_[ends_[index]].keyword() == "else";
-    return kind && has_else ? Kind::kSkippingTry : kind;
+    return kind && has_else ? BlockKind::kSkippingTry : kind;
   }
 
-  std::optional<Kind> kind_of(size_t index, bool follows_rank_branch) const {
+  std::optional<BlockKind> kind_of(size_t index, bool follows_rank_branch) const {
     const Statement& statement = statements_[index];
     const std::string_view keyword = statement.keyword();
-    if (keyword == "def") return Kind::kFunction;
-    if (keyword == "for" || keyword == "while") return Kind::kLoop;
+    if (keyword == "def") return BlockKind::kFunction;
+    if (keyword == "for" || keyword == "while") return BlockKind::kLoop;
     if (keyword == "try") return kind_of_try(index);
-    if (keyword == "with" && uses_name(statement.code, "suppress")) return Kind::kTry;
-    if (keyword == "finally") return Kind::kCleanUp;
-    if (keyword == "except" && body_uses(index, {"raise", "exit"}) && !jumps(index)) return Kind::kCleanUp;
+    if (keyword == "with" && uses_name(statement.code, "suppress")) return BlockKind::kTry;
+    if (keyword == "finally") return BlockKind::kCleanUp;
+    if (keyword == "except" && body_uses(index, {"raise", "exit"}) && !jumps(index)) return BlockKind::kCleanUp;
     if (keyword != "if" && keyword != "elif" && keyword != "else") return std::nullopt;
     const bool is_on_rank = (keyword != "if" && follows_rank_branch) || asks_for_rank(statement.code);
-    return is_on_rank ? Kind::kBranchOnRank : Kind::kBranch;
+    return is_on_rank ? BlockKind::kBranchOnRank : BlockKind::kBranch;
   }
 
   std::vector<Statement> statements_;
@@ -177,7 +177,7 @@ std::vector<SourceBlock> blocks_holding(std::span<const SourceBlock> blocks, int
                        [&](const SourceBlock& block) { return block.holds(line); });
   std::ranges::sort(holding, {},
                     [](const SourceBlock& block) { return std::pair(-int64_t{block.first_line}, block.last_line); });
-  const auto function = std::ranges::find(holding, Kind::kFunction, &SourceBlock::kind);
+  const auto function = std::ranges::find(holding, BlockKind::kFunction, &SourceBlock::kind);
   if (function != holding.end()) holding.erase(function + 1, holding.end());
   return holding;
 }
