@@ -14,12 +14,9 @@ target_link_libraries(unit_tests PRIVATE commands trace_writer GTest::gtest_main
 
 add_subdirectory(fuzz)
 
-# Built with ThreadSanitizer by fuzz/run.py. It names its sources, so that the build stays small.
-file(GLOB importing CONFIGURE_DEPENDS ../analyzers/model/*.cpp ../analyzers/sources/*.cpp)
-add_executable(race_tests EXCLUDE_FROM_ALL races/race_test.cpp ../tools/report/selection.cpp ../tools/report/terminal.cpp
-               ../analyzers/describe/words.cpp ${importing})
-compile_by_folder(race_tests)
-target_link_libraries(race_tests PRIVATE trace_reader trace_writer GTest::gtest_main)
+# Built with ThreadSanitizer by fuzz/run.py.
+add_executable(race_tests EXCLUDE_FROM_ALL races/race_test.cpp ../tools/report/selection.cpp ../tools/report/terminal.cpp)
+target_link_libraries(race_tests PRIVATE analyzers trace_writer GTest::gtest_main)
 
 add_test(NAME unit COMMAND unit_tests)
 add_test(NAME scenarios COMMAND "${GPUTRACE_CACHE}/checks/bin/pytest" -c pytest.ini --tier quick .

@@ -66,18 +66,31 @@ template <class Recorder>
   finish(call);
 }
 
-template <Level kLevel, class Recorder, class Invoke>
-[[gnu::noinline]] auto record_around(const Entry& entry, Recorder& recorder, Invoke invoke, Level outer) {
+template <class Row>
+inline constexpr Level kLevelOf = Row::kNumber / kApisPerLibrary == static_cast<int>(Library::kNccl) ? Level::kNccl
+                                                                                                     : Level::kCuda;
+
+template <class Row>
+Entry entry_of(void* real, Caller caller) {
+  return {real, caller.return_address, caller.frame, Row::kNumber, Row::kPerThread};
+}
+
+template <class Row, class... Arguments>
+[[gnu::noinline]] auto record_around(void* real, Caller caller, Arguments... arguments) {
+  const auto invoke = reinterpret_cast<typename Row::Function*>(real);
+  const Level outer = this_thread.level;
   if (!recording() && !start_recording()) [[unlikely]]
-    return invoke();
+    return invoke(arguments...);
   int& error_number = errno;
   int saved_error = error_number;
   this_thread.level = Level::kShim;
+  const Entry entry = entry_of<Row>(real, caller);
+  auto recorder = Row::recorder(entry, arguments...);
   Call call(entry, outer);
   recorder.enter(call);
-  this_thread.level = kLevel;
+  this_thread.level = kLevelOf<Row>;
   error_number = saved_error;
-  const auto result = invoke();
+  const auto result = invoke(arguments...);
   // The id is zero in a child that the call forked, which must not touch its parent's event.
   if (this_thread.id != 0) [[likely]] {
     saved_error = error_number;
@@ -91,46 +104,52 @@ template <Level kLevel, class Recorder, class Invoke>
   return result;
 }
 
-// Inlined into each wrapper, so that a call which is only passed on costs a few instructions.
-template <Library library, class Recorder, class Invoke>
-[[gnu::always_inline]] inline auto intercept(const Entry& entry, Recorder recorder, Invoke invoke) {
-  constexpr Level kLevel = library == Library::kNccl ? Level::kNccl : Level::kCuda;
-  using Result = decltype(invoke());
+// Inlined into each wrapper, so that a call which is only passed on costs a few instructions. For the same reason,
+// each branch makes its own Entry and recorder.
+template <class Row, class... Arguments>
+[[gnu::always_inline]] inline auto intercept(void* real, Caller caller, Arguments... arguments) {
+  const auto invoke = reinterpret_cast<typename Row::Function*>(real);
+  using Result = decltype(invoke(arguments...));
+  using Recorder = decltype(Row::recorder({}, arguments...));
   const Level outer = this_thread.level;
 
   if constexpr (std::is_void_v<Result>) {
-    invoke();
-    recorder.always();
-  } else if constexpr (requires { recorder.always(Result()); }) {
-    const Result result = invoke();
-    recorder.always(result);
+    invoke(arguments...);
+    Row::recorder(entry_of<Row>(real, caller), arguments...).always();
+  } else if constexpr (requires(Recorder recorder) { recorder.always(Result()); }) {
+    const Result result = invoke(arguments...);
+    Row::recorder(entry_of<Row>(real, caller), arguments...).always(result);
     return result;
-  } else if (outer >= kLevel) {
-    if constexpr (requires { recorder.nested(0); }) {
-      const Result result = invoke();
+  } else if (outer >= kLevelOf<Row>) [[unlikely]] {
+    if constexpr (requires(Recorder recorder) { recorder.nested(0); }) {
+      const Recorder recorder = Row::recorder(entry_of<Row>(real, caller), arguments...);
+      const Result result = invoke(arguments...);
       if (recording()) recorder.nested(result);
       return result;
     }
-    if constexpr (requires { recorder.passing(); }) recorder.passing();
-    return invoke();
-  } else if constexpr (requires { recorder.wanted(0); }) {
-    this_thread.level = kLevel;
-    const Result result = invoke();
+    if constexpr (requires(Recorder recorder) { recorder.passing(); })
+      Row::recorder(entry_of<Row>(real, caller), arguments...).passing();
+    return invoke(arguments...);
+  } else if constexpr (requires(Recorder recorder) { recorder.wanted(0); }) {
+    const Recorder recorder = Row::recorder(entry_of<Row>(real, caller), arguments...);
+    this_thread.level = kLevelOf<Row>;
+    const Result result = invoke(arguments...);
     this_thread.level = outer;
     const bool failed = result != 0 && static_cast<int>(result) != cuda_result::kNotReady;
-    if (failed || !session.cuda_ready.load(kRelaxed) || recorder.wanted(result)) {
-      record_afterwards(entry, recorder, result, outer);
-    }
+    if (failed || !session.cuda_ready.load(kRelaxed) || recorder.wanted(result)) [[unlikely]]
+      record_afterwards(entry_of<Row>(real, caller), recorder, result, outer);
     return result;
   } else {
     if constexpr (requires { typename Recorder::Shortcut; }) {
+      const Entry entry = entry_of<Row>(real, caller);
+      Recorder recorder = Row::recorder(entry, arguments...);
       if (wire::Event* event = Recorder::Shortcut::enter(entry, recorder, outer)) [[likely]] {
-        const Result result = invoke();
+        const Result result = invoke(arguments...);
         Recorder::Shortcut::leave(entry, recorder, *event, result, outer);
         return result;
       }
     }
-    return record_around<kLevel>(entry, recorder, invoke, outer);
+    return record_around<Row>(real, caller, arguments...);
   }
 }
 

@@ -49,8 +49,7 @@ const Api* driver_api(const char* name, bool per_thread, Accept accept) {
 bool is_unchanged_since(int version, const ResolveEntry& request) {
   void* known = nullptr;
   CUdriverProcAddressQueryResult status{};
-  void* resolver =
-      request.resolver != nullptr ? request.resolver->real : symbol_beside(*request.out, "cuGetProcAddress_v2");
+  void* resolver = request.resolver != nullptr ? request.resolver : symbol_beside(*request.out, "cuGetProcAddress_v2");
   if (resolver == nullptr) return false;
   reinterpret_cast<PFN_cuGetProcAddress_v12000>(resolver)(request.name, &known, version, request.flags, &status);
   return known == *request.out;
@@ -87,7 +86,7 @@ void* bind(const Api& api, void* real) {
 void ResolveEntry::always(int result) const {
   if (name == nullptr || out == nullptr || *name == '\0' || session.phase == Phase::kOff) return;
   const Restore keep_errno(errno);
-  if (resolver != nullptr) remember_driver_version(resolver->real);
+  if (resolver != nullptr) remember_driver_version(resolver);
   if (resolver != nullptr && this_thread.level == Level::kJob && driver_will_be_refused(version) && start_probing())
     note_refused_driver(version);
   if (result != 0 || *out == nullptr || shim_object().holds(word(*out))) return;

@@ -17,7 +17,7 @@ struct ResolveEntry {
   void** out;
   int version;
   uint64_t flags;
-  const Entry* resolver = nullptr;  // Set if this is the driver's own.
+  void* resolver = nullptr;  // Set if this is the driver's own.
 
   void always(int result) const;
 };

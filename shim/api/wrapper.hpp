@@ -1,5 +1,5 @@
-// Turns lines of table.def into functions. Each line becomes a Row, whose run() is shared by the exported symbols
-// and by the wrappers that look-ups are given.
+// Turns lines of table.def into functions. Each line becomes a Row, which is shared by the exported symbols and by the
+// wrappers that look-ups are given.
 #pragma once
 
 #include <tuple>
@@ -11,40 +11,6 @@
 #include "shim/process/missing_imports.hpp"
 
 namespace gputrace::shim {
-
-template <class Function>
-struct Signature;
-
-template <class R, class... Arguments>
-struct Signature<R(Arguments...)> {
-  using Result = R;
-  template <size_t index>
-  using Argument = std::tuple_element_t<index, std::tuple<Arguments...>>;
-
-  template <class Row, int binding>
-  [[gnu::noinline]] static R bound(Arguments... arguments) {
-    return Row::run(
-        {Row::real[binding], __builtin_return_address(0), __builtin_frame_address(0), Row::kNumber, Row::kPerThread},
-        arguments...);
-  }
-
-  // Most driver calls come from the runtime. This passes them on without the frame that recording needs.
-  template <class Row, int binding>
-  static R bound_under_runtime(Arguments... arguments) {
-    if (this_thread.level < Level::kCuda) return bound<Row, binding>(arguments...);
-    return Row::run({Row::real[binding], nullptr, nullptr, Row::kNumber, Row::kPerThread}, arguments...);
-  }
-
-  template <class Row, int binding>
-  static void* wrapper() {
-    // With other arguments, the call of bound() might not be a jump, and would hide the caller's address.
-    if constexpr (Row::kNumber / kApisPerLibrary == static_cast<int>(Library::kDriver) &&
-                  (std::is_scalar_v<Arguments> && ...))
-      return reinterpret_cast<void*>(&bound_under_runtime<Row, binding>);
-    else
-      return reinterpret_cast<void*>(&bound<Row, binding>);
-  }
-};
 
 // What a call returns when the process has imported it but no library defines it.
 template <class Result>
@@ -59,6 +25,57 @@ template <class Result>
   else
     return Result();
 }
+
+template <class Function>
+struct Signature;
+
+template <class R, class... Arguments>
+struct Signature<R(Arguments...)> {
+  using Result = R;
+  template <size_t index>
+  using Argument = std::tuple_element_t<index, std::tuple<Arguments...>>;
+
+  // Kept out of the exported function, which then need not save its arguments across the search.
+  template <class Row>
+  [[gnu::noinline]] static R resolve_and_run(const Import& import, Caller caller, Arguments... arguments) {
+    const void* site = caller.return_address;
+    void* real = import.runs_once_per_site ? resolve_for_library(site, import) : resolve_import(site, import);
+    if (real == nullptr) return without_library<R>(site, Row::kSymbol);
+    return intercept<Row>(real, caller, arguments...);
+  }
+
+  template <class Row, const Import& import>
+  [[gnu::always_inline]] static R exported(Caller caller, Arguments... arguments) {
+    if constexpr (!import.runs_once_per_site) {
+      if (void* real = known_forward_target(caller.return_address, import)) [[likely]]
+        return intercept<Row>(real, caller, arguments...);
+    }
+    return resolve_and_run<Row>(import, caller, arguments...);
+  }
+
+  // A look-up sets Row::real[binding] before it hands this out.
+  template <class Row, int binding>
+  [[gnu::noinline]] static R bound(Arguments... arguments) {
+    return intercept<Row>(Row::real[binding], GT_CALLER, arguments...);
+  }
+
+  // Most driver calls come from the runtime. This passes them on without the frame that recording needs.
+  template <class Row, int binding>
+  static R bound_under_runtime(Arguments... arguments) {
+    if (this_thread.level < Level::kCuda) return bound<Row, binding>(arguments...);
+    return intercept<Row>(Row::real[binding], {}, arguments...);
+  }
+
+  template <class Row, int binding>
+  static void* wrapper() {
+    // With other arguments, the call of bound() might not be a jump, and would hide the caller's address.
+    if constexpr (Row::kNumber / kApisPerLibrary == static_cast<int>(Library::kDriver) &&
+                  (std::is_scalar_v<Arguments> && ...))
+      return reinterpret_cast<void*>(&bound_under_runtime<Row, binding>);
+    else
+      return reinterpret_cast<void*>(&bound<Row, binding>);
+  }
+};
 
 template <class Row>
 Api describe_row() {
@@ -95,8 +112,8 @@ std::span<const Api> describe_rows(std::integer_sequence<int, index...>) {
 #define GT_RESCAN1(...) __VA_ARGS__
 #define GT_EMPTY_CALL ()
 #define GT_PARAMETERS(Function, ...) __VA_OPT__(GT_RESCAN(GT_PARAMETER(Function, 0, __VA_ARGS__)))
-#define GT_PARAMETER(Function, index, name, ...)        \
-  Signature<Function>::Argument<index> name __VA_OPT__( \
+#define GT_PARAMETER(Function, index, name, ...)                         \
+  [[maybe_unused]] Signature<Function>::Argument<index> name __VA_OPT__( \
       , GT_PARAMETER_AGAIN GT_EMPTY_CALL(Function, index + 1, __VA_ARGS__))
 #define GT_PARAMETER_AGAIN() GT_PARAMETER
 #define GT_APPLY(macro, ...) macro(__VA_ARGS__)
@@ -105,37 +122,30 @@ std::span<const Api> describe_rows(std::integer_sequence<int, index...>) {
 #define GT_MORE_PARAMETERS(Function, ...) __VA_OPT__(, ) GT_PARAMETERS(Function, __VA_ARGS__)
 
 // The file that includes the table declares `template <int> struct Row` and kLibrary, and numbers rows from zero.
-#define GT_ROW(index, symbol, base_name, version, majors, per_thread, names, ...)                                    \
-  template <>                                                                                                        \
-  struct Row<index> {                                                                                                \
-    using Function = Function##index;                                                                                \
-    static constexpr const char* kSymbol = #symbol;                                                                  \
-    static constexpr const char* kBaseName = #base_name;                                                             \
-    static constexpr int kVersion = version;                                                                         \
-    static constexpr uint8_t kMajors = majors;                                                                       \
-    static constexpr bool kPerThread = per_thread;                                                                   \
-    static constexpr uint16_t kNumber = static_cast<int>(kLibrary) * kApisPerLibrary + index;                        \
-    static inline void* real[kBindings];                                                                             \
-    [[gnu::always_inline]] static Signature<Function>::Result run(const Entry& entry GT_APPLY(GT_MORE_PARAMETERS,    \
-                                                                                              Function,              \
-                                                                                              GT_NAMES names)) {     \
-      if (entry.real == nullptr) return without_library<Signature<Function>::Result>(entry.return_address, kSymbol); \
-      return intercept<kLibrary>(entry, __VA_ARGS__,                                                                 \
-                                 [=, target = reinterpret_cast<Function*>(entry.real)] { return target names; });    \
-    }                                                                                                                \
+#define GT_ROW(index, symbol, base_name, version, majors, per_thread, names, ...)                                   \
+  template <>                                                                                                       \
+  struct Row<index> {                                                                                               \
+    using Function = Function##index;                                                                               \
+    static constexpr const char* kSymbol = #symbol;                                                                 \
+    static constexpr const char* kBaseName = #base_name;                                                            \
+    static constexpr int kVersion = version;                                                                        \
+    static constexpr uint8_t kMajors = majors;                                                                      \
+    static constexpr bool kPerThread = per_thread;                                                                  \
+    static constexpr uint16_t kNumber = static_cast<int>(kLibrary) * kApisPerLibrary + index;                       \
+    static inline void* real[kBindings];                                                                            \
+    [[gnu::always_inline]] static auto recorder([[maybe_unused]] Entry entry GT_APPLY(GT_MORE_PARAMETERS, Function, \
+                                                                                      GT_NAMES names)) {            \
+      return __VA_ARGS__;                                                                                           \
+    }                                                                                                               \
   };
 
 // A single @ makes a version that imports bind to but dlsym does not see, so probes for CUDA are not misled.
-#define GT_EXPORT(index, symbol, major, node, names)                                                                  \
-  extern "C" [[gnu::visibility("default")]] Signature<Function##index>::Result gputrace_export_##symbol##major(       \
-      GT_APPLY(GT_PARAMETERS, Function##index, GT_NAMES names)) {                                                     \
-    const void* caller = __builtin_return_address(0);                                                                 \
-    static constexpr Import kImport{kLibrary, major, Row<index>::kNumber, #symbol};                                   \
-    constexpr bool kOnce = kImport.runs_once_per_site();                                                              \
-    void* real = kOnce ? resolve_for_library(caller, kImport) : forward_target(caller, kImport);                      \
-    return Row<index>::run(                                                                                           \
-        {real, caller, __builtin_frame_address(0), Row<index>::kNumber, Row<index>::kPerThread} GT_MORE_NAMES names); \
-  }                                                                                                                   \
+#define GT_EXPORT(index, symbol, major, node, names)                                                            \
+  extern "C" [[gnu::visibility("default")]] Signature<Function##index>::Result gputrace_export_##symbol##major( \
+      GT_APPLY(GT_PARAMETERS, Function##index, GT_NAMES names)) {                                               \
+    static constexpr Import kImport{kLibrary, major, Row<index>::kNumber, #symbol};                             \
+    return Signature<Function##index>::exported<Row<index>, kImport>(GT_CALLER GT_MORE_NAMES names);            \
+  }                                                                                                             \
   asm(".symver gputrace_export_" #symbol #major ", " #symbol "@" node);
 
 // Driver and NCCL imports carry no version, and then bind to the first node.

@@ -37,9 +37,9 @@ class WordMap {
     Slot* slots = slots_.if_present();
     if (slots == nullptr) return {};
     Slot& first = slots[spread<kCapacity>(key)];
-    return std::atomic_ref(first.key).load(kRelaxed) == key
-               ? std::atomic_ref(first.value).load(std::memory_order_acquire)
-               : Value{};
+    if (std::atomic_ref(first.key).load(kRelaxed) != key) [[unlikely]]
+      return {};
+    return std::atomic_ref(first.value).load(std::memory_order_acquire);
   }
 
   // False if the map is too full.
@@ -115,11 +115,10 @@ template <size_t kCapacity>
 class Cache {
  public:
   uint32_t find(uint64_t hash) {
-    for (const size_t index : {hash % kCapacity, hash % kCapacity ^ 1}) {
-      const uint64_t entry = std::atomic_ref(entries_[index]).load(kRelaxed);
-      if (entry >> 32 == hash >> 32) return static_cast<uint32_t>(entry);
-    }
-    return 0;
+    uint64_t entry = std::atomic_ref(entries_[hash % kCapacity]).load(kRelaxed);
+    if (entry >> 32 != hash >> 32) [[unlikely]]
+      entry = std::atomic_ref(entries_[hash % kCapacity ^ 1]).load(kRelaxed);
+    return entry >> 32 == hash >> 32 ? static_cast<uint32_t>(entry) : 0;
   }
 
   void set(uint64_t hash, uint32_t value) {

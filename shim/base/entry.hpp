@@ -30,6 +30,15 @@ struct Api {
 // A call's number in the trace is its index in its library's list, plus this much for each library before that.
 inline constexpr uint16_t kApisPerLibrary = 256;
 
+struct Caller {
+  const void* return_address;
+  const void* frame;  // Its stack pointer at the call.
+};
+
+// A macro, since both are those of the function that it stands in. __builtin_frame_address would cost a frame pointer.
+#define GT_CALLER \
+  Caller { __builtin_return_address(0), __builtin_dwarf_cfa() }
+
 struct Entry {
   void* real;
   const void* return_address;

@@ -39,6 +39,7 @@ struct ThreadState {
   uint64_t last_marker;        // The event that it last recorded on one of those streams,
   uint64_t last_marker_ticks;  // and when.
   wire::Site last_work_site;
+  uint64_t last_work_order;  // order_of(last_work_site).
   uint64_t work_count;
   wire::Loop* last_loop;
   uint64_t exception_in_flight;  // A hash of the exception in flight that was recorded last.

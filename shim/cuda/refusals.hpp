@@ -18,7 +18,7 @@ struct SetKernelAttribute {
 };
 
 struct DescribeError {
-  const Entry& entry;
+  Entry entry;
   int error;
   void always(const char* text) const;
 };

@@ -29,8 +29,8 @@ struct OwnOperands {
 };
 
 // Returns where the next operand goes, or null if one is not on the device.
-[[gnu::noinline]] wire::Operand* scan_block(const void* block, const Parameter& parameter, wire::Operand* next,
-                                            wire::Operand* end, uint64_t device) {
+[[gnu::noinline, gnu::hot]] wire::Operand* scan_block(const void* block, const Parameter& parameter,
+                                                      wire::Operand* next, wire::Operand* end, uint64_t device) {
   OwnOperands operands{next, end, device};
   bool plain = true;
   for_each_word_in_range(block, parameter.size / 8, address_map.lowest.load(kRelaxed),
@@ -96,15 +96,18 @@ struct OwnOperands {
 
 }  // namespace
 
-[[gnu::flatten]] wire::Event* RepeatedLaunch::enter(const Entry& entry, Launch& launch, Level outer) {
+[[gnu::flatten, gnu::hot]] wire::Event* RepeatedLaunch::enter(const Entry& entry, Launch& launch, Level outer) {
   // The ring's next lines were last touched a lap ago. Asked for now, they arrive while the call site is read.
-  for (const int ahead : {128, 192, 256}) __builtin_prefetch(this_thread.calls.next + ahead, 1);
-  if (!recording() || this_thread.id == 0 || streams.captures.load(kRelaxed) > 0) return nullptr;
-  if ((launch.grid.y | launch.grid.z | launch.block.x | launch.block.y | launch.block.z) > UINT16_MAX) return nullptr;
+  __builtin_prefetch(this_thread.calls.next + 192, 1);
+  __builtin_prefetch(this_thread.calls.next + 256, 1);
+  if (!recording() || this_thread.id == 0 || streams.captures.load(kRelaxed) > 0 ||
+      (launch.grid.y | launch.grid.z | launch.block.x | launch.block.y | launch.block.z) > UINT16_MAX) [[unlikely]]
+    return nullptr;
   Kernel* kernel = kernels_by_handle.find(word(launch.handle));
   if (kernel == nullptr || load_acquire(kernel->layout) == nullptr || kernel->epoch != unload_epoch.load(kRelaxed) ||
-      wire::is_late(kernel->id))
+      wire::is_late(kernel->id)) [[unlikely]]
     return nullptr;
+  __builtin_prefetch(kernel->layout);
 
   launch.kernel = kernel;
   const Restore keep_errno(*this_thread.error_number);
@@ -133,7 +136,7 @@ struct OwnOperands {
                                static_cast<uint32_t>(launch.shared_bytes)};
   ++cursor.chunk->launches;
   cursor.commit(kSize);
-  if (outer != Level::kNccl) {
+  if (outer != Level::kNccl) [[likely]] {
     this_thread.last_launch_stream = stream;
     count_work(*event);
   }
@@ -141,7 +144,8 @@ struct OwnOperands {
   return event;
 }
 
-void RepeatedLaunch::leave(const Entry& entry, Launch& launch, wire::Event& event, int result, Level outer) {
+[[gnu::hot]] void RepeatedLaunch::leave(const Entry& entry, Launch& launch, wire::Event& event, int result,
+                                        Level outer) {
   if (this_thread.times_launch) [[unlikely]]
     clock_finished_launch(event);
   // The id is zero in a child that the call forked, which must not touch its parent's event.

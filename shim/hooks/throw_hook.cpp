@@ -35,7 +35,7 @@ bool is_framework_error(std::string_view type) {
 extern "C" [[gnu::visibility("default")]] [[noreturn]] void gputrace_export_throw(void* exception,
                                                                                   const std::type_info* type,
                                                                                   void (*destroy)(void*)) {
-  void* real = forward_target(__builtin_return_address(0), {Library::kCxx, 0, 3 * kApisPerLibrary, "__cxa_throw"});
+  void* real = resolve_import(__builtin_return_address(0), {Library::kCxx, 0, 3 * kApisPerLibrary, "__cxa_throw"});
   if (has_called_cuda()) note_throw(exception, *type);
   reinterpret_cast<void (*)(void*, const std::type_info*, void (*)(void*))>(real)(exception, type, destroy);
   __builtin_unreachable();

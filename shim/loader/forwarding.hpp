@@ -14,23 +14,23 @@ struct Import {
   int major;  // Of the runtime; otherwise zero.
   uint16_t api;
   const char* symbol;
-
   // A framework registers its kernels from tens of thousands of call sites, which would crowd out those in use.
-  constexpr bool runs_once_per_site() const { return std::string_view(symbol).starts_with("__cudaRegister"); }
+  bool runs_once_per_site = std::string_view(symbol).starts_with("__cudaRegister");
+
   constexpr uint64_t key(uint64_t address) const { return address << 16 | api << 4 | major; }
 };
 
 [[gnu::visibility("hidden")]] extern WordMap<void*, 1 << 15, Embedded> forward_targets;
 
+// Null if no loaded library defines it.
 void* resolve_import(const void* caller, const Import& import);
 // Remembers the answer only for the library, not for the call site.
 void* resolve_for_library(const void* caller, const Import& import);
 void forget_forward_targets();
 
-// Null if no loaded library defines it.
-[[gnu::always_inline]] inline void* forward_target(const void* caller, const Import& import) {
-  void* target = forward_targets.find_at_first_slot(import.key(word(caller)));
-  return __builtin_expect(target != nullptr, 1) ? target : resolve_import(caller, import);
+// Null if resolve_import must be asked.
+[[gnu::always_inline]] inline void* known_forward_target(const void* caller, const Import& import) {
+  return forward_targets.find_at_first_slot(import.key(word(caller)));
 }
 
 }  // namespace gputrace::shim

@@ -47,11 +47,13 @@ int16_t learn_current_context(CUcontext context);
 inline int16_t current_device() {
   CUcontext context = nullptr;
   const auto current_context = load_acquire(driver.current_context);
-  if (current_context == nullptr || current_context(&context) != CUDA_SUCCESS || context == nullptr) {
+  if (current_context == nullptr || current_context(&context) != CUDA_SUCCESS || context == nullptr) [[unlikely]] {
     return this_thread.selected_device;
   }
   const bool known = context == this_thread.context && this_thread.context_epoch == context_epoch.load(kRelaxed);
-  return known ? this_thread.context_device : learn_current_context(context);
+  if (known) [[likely]]
+    return this_thread.context_device;
+  return learn_current_context(context);
 }
 
 }  // namespace gputrace::shim

@@ -52,7 +52,9 @@ bool is_after_training(const wire::Loop& loop) {
 // True sixteen times each time that the count doubles. The timed loop may be another thread's, and reading it often
 // would slow both threads down.
 bool is_due_for_comparison(uint64_t returns) {
-  return returns <= 16 || (returns & (std::max<uint64_t>(std::bit_floor(returns) / 16, 16) - 1)) == 0;
+  if (returns % 16 != 0) [[likely]]
+    return returns < 16;
+  return (returns & (std::max<uint64_t>(std::bit_floor(returns) / 16, 1) - 1)) == 0;
 }
 
 [[gnu::noinline]] void time_loop_if_main(wire::Loop& loop, uint64_t now) {
@@ -96,9 +98,10 @@ void change_stage(wire::Site site, uint64_t now) {
   }
 }
 
-void count_return(wire::Site head, bool is_one_call, uint64_t now) {
+[[gnu::hot]] void count_return(wire::Site head, bool is_one_call, uint64_t now) {
   wire::Loop* loop = this_thread.last_loop;
-  if (loop == nullptr || wire::order_of(loop->head) != wire::order_of(head) || loop->is_one_call != is_one_call)
+  if (loop == nullptr || std::bit_cast<uint64_t>(loop->head) != std::bit_cast<uint64_t>(head) ||
+      loop->is_one_call != is_one_call) [[unlikely]]
     loop = this_thread.last_loop = find_loop(head, is_one_call, now);
   if (loop == nullptr) return;
   ++loop->returns;

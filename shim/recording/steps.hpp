@@ -19,8 +19,10 @@ void count_return(wire::Site head, bool is_one_call, uint64_t now);
     change_stage(site, now);
   if (this_thread.stage != Stage::kOther) return;
   ++this_thread.work_count;
+  const uint64_t order = wire::order_of(site);
   const wire::Site before = std::exchange(this_thread.last_work_site, site);
-  if (wire::order_of(site) <= wire::order_of(before)) count_return(site, wire::is_same_call(site, before), now);
+  if (order <= std::exchange(this_thread.last_work_order, order))
+    count_return(site, wire::is_same_call(site, before), now);
 }
 
 // The same for work that goes into a graph.

@@ -42,7 +42,7 @@ Stage stage_within(Stage outer, PyObject* code) {
   return name.view() == "__init__" ? Stage::kSetUp : outer;
 }
 
-[[gnu::noinline]] uint32_t learn_python_stack(uint64_t innermost, wire::Id caller) {
+uint32_t learn_python_stack(uint64_t innermost, wire::Id caller) {
   uint64_t frames[PythonWalker<OwnMemory>::kDeepest];
   size_t depth = 0;
   own_frames().walk(innermost, [&](uint64_t frame) {
@@ -61,6 +61,15 @@ Stage stage_within(Stage outer, PyObject* code) {
   return caller | bits_of(stage);
 }
 
+[[gnu::noinline]] uint32_t look_up_python_stack(uint64_t hash, uint64_t innermost, wire::Id caller) {
+  uint32_t known = python_stacks.by_position.find(hash);
+  if (known != 0 && !is_stale(known & ~kStageBits)) return known;
+  known = learn_python_stack(innermost, caller);
+  // A small trace may have had no room for it, and may yet grow.
+  if (known != 0 || recording()) python_stacks.by_position.set(hash, known != 0 ? known : bits_of(Stage::kSetUp));
+  return known;
+}
+
 }  // namespace
 
 wire::Id python_frame_id(wire::Id caller, PyObject* code, int instruction_offset) {
@@ -76,7 +85,7 @@ wire::Id python_frame_id(wire::Id caller, PyObject* code, int instruction_offset
   return python_stacks.frames.find_or(hash_text(bytes_of(&frame)), [&] { return define(frame); });
 }
 
-wire::Id python_stack() {
+[[gnu::hot]] wire::Id python_stack() {
   if (load_acquire(python.layout) == nullptr) return 0;
   const wire::Id outer = this_thread.runs_backward ? python_stacks.backward.load(kRelaxed) : 0;
   const uint64_t innermost = innermost_frame();
@@ -84,20 +93,12 @@ wire::Id python_stack() {
   if (innermost == 0) return outer;
 
   uint64_t hash = code_epoch.load(kRelaxed) << 32 | outer;
-  size_t depth = 0;
-  const PythonWalker<OwnMemory> frames = own_frames();
-  frames.walk(innermost, [&](uint64_t frame) {
-    hash = std::rotl(hash, 7) + frames.position(frame) * 0x9e3779b97f4a7c15ULL;
-    ++depth;
-    return true;
-  });
-  hash = mix(hash, depth);
+  own_frames().walk_positions(innermost,
+                              [&](uint64_t key) { hash = std::rotl(hash, 7) + key * 0x9e3779b97f4a7c15ULL; });
+  hash = mix(0, hash);
   uint32_t known = python_stacks.by_position.find(hash);
-  if (known == 0 || is_stale(known & ~kStageBits)) [[unlikely]] {
-    known = learn_python_stack(innermost, outer);
-    // A small trace may have had no room for it, and may yet grow.
-    if (known != 0 || recording()) python_stacks.by_position.set(hash, known != 0 ? known : bits_of(Stage::kSetUp));
-  }
+  if (known == 0 || wire::is_late(known & ~kStageBits)) [[unlikely]]
+    known = look_up_python_stack(hash, innermost, outer);
   const wire::Id id = known & ~kStageBits;
   if (this_thread.runs_backward) return id;
   this_thread.stage = stage_in(known);

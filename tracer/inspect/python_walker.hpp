@@ -58,11 +58,18 @@ class PythonWalker {
     return static_cast<int>(word(frame + layout_.frame_instruction) - first_instruction(frame));
   }
 
-  // A key for the code object and the place in it. From 3.11 the instruction pointer alone is enough, unless it points
-  // into a thread's copy of the code, whose memory may be reused for other code.
-  [[gnu::always_inline]] uint64_t position(uint64_t frame) const {
-    if (!layout_.has_frame_objects_only() && layout_.code_copies == 0) return word(frame + layout_.frame_instruction);
-    return word(frame + layout_.frame_code) << 16 ^ memory_.template value<uint32_t>(frame + layout_.frame_instruction);
+  // Calls visit(key) for each frame, with a key for its code object and the place in it.
+  template <class Visit>
+  [[gnu::always_inline]] void walk_positions(uint64_t innermost, Visit visit) const {
+    const size_t instruction = layout_.frame_instruction;
+    // From 3.11 the instruction pointer alone is enough, unless it points into a thread's copy of the code, whose
+    // memory may be reused for other code.
+    if (!layout_.has_frame_objects_only() && layout_.code_copies == 0) [[likely]]
+      return walk(innermost, [&](uint64_t frame) { return visit(word(frame + instruction)), true; });
+    const size_t code = layout_.frame_code;
+    walk(innermost, [&](uint64_t frame) {
+      return visit(word(frame + code) << 16 ^ memory_.template value<uint32_t>(frame + instruction)), true;
+    });
   }
 
   // A word of an object, at one of python_offset.

@@ -18,7 +18,8 @@ inline int64_t clock_ns(clockid_t clock) {
 extern bool ticks_are_cycles;
 
 inline uint64_t ticks() {
-  if (ticks_are_cycles) return arch::read_cycles();
+  if (ticks_are_cycles) [[likely]]
+    return arch::read_cycles();
   return clock_ns(CLOCK_MONOTONIC);
 }
 

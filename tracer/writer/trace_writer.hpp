@@ -95,7 +95,9 @@ class TraceWriter {
 
   // Room for a record of up to `size` bytes, or null if every chunk is owned or the trace has no such ring yet.
   char* reserve(Cursor& cursor, wire::RingIndex ring, size_t size) {
-    return static_cast<size_t>(cursor.end - cursor.next) >= size ? cursor.next : make_room(cursor, ring, size);
+    if (static_cast<size_t>(cursor.end - cursor.next) >= size) [[likely]]
+      return cursor.next;
+    return make_room(cursor, ring, size);
   }
 
   // Gives up the cursor's chunks, which stay readable.
