@@ -32,6 +32,8 @@ struct Signature;
 template <class R, class... Arguments>
 struct Signature<R(Arguments...)> {
   using Result = R;
+  // For making a recorder, which may keep the address of an argument.
+  using ByReference = R(const Arguments&...);
   template <size_t index>
   using Argument = std::tuple_element_t<index, std::tuple<Arguments...>>;
 
@@ -119,7 +121,7 @@ std::span<const Api> describe_rows(std::integer_sequence<int, index...>) {
 #define GT_APPLY(macro, ...) macro(__VA_ARGS__)
 #define GT_NAMES(...) __VA_ARGS__
 #define GT_MORE_NAMES(...) __VA_OPT__(, ) __VA_ARGS__
-#define GT_MORE_PARAMETERS(Function, ...) __VA_OPT__(, ) GT_PARAMETERS(Function, __VA_ARGS__)
+#define GT_MORE_REFERENCES(Function, ...) __VA_OPT__(, ) GT_PARAMETERS(Signature<Function>::ByReference, __VA_ARGS__)
 
 // The file that includes the table declares `template <int> struct Row` and kLibrary, and numbers rows from zero.
 #define GT_ROW(index, symbol, base_name, version, majors, per_thread, names, ...)                                   \
@@ -133,7 +135,7 @@ std::span<const Api> describe_rows(std::integer_sequence<int, index...>) {
     static constexpr bool kPerThread = per_thread;                                                                  \
     static constexpr uint16_t kNumber = static_cast<int>(kLibrary) * kApisPerLibrary + index;                       \
     static inline void* real[kBindings];                                                                            \
-    [[gnu::always_inline]] static auto recorder([[maybe_unused]] Entry entry GT_APPLY(GT_MORE_PARAMETERS, Function, \
+    [[gnu::always_inline]] static auto recorder([[maybe_unused]] Entry entry GT_APPLY(GT_MORE_REFERENCES, Function, \
                                                                                       GT_NAMES names)) {            \
       return __VA_ARGS__;                                                                                           \
     }                                                                                                               \
