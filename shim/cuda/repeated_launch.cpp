@@ -97,12 +97,12 @@ struct OwnOperands {
 }  // namespace
 
 [[gnu::flatten, gnu::hot]] wire::Event* RepeatedLaunch::enter(const Entry& entry, Launch& launch, Level outer) {
-  // The ring's next lines were last touched a lap ago. Asked for now, they arrive while the call site is read.
-  __builtin_prefetch(this_thread.calls.next + 192, 1);
-  __builtin_prefetch(this_thread.calls.next + 256, 1);
   if (!recording() || this_thread.id == 0 || streams.captures.load(kRelaxed) > 0 ||
       (launch.grid.y | launch.grid.z | launch.block.x | launch.block.y | launch.block.z) > UINT16_MAX) [[unlikely]]
     return nullptr;
+  // The ring's next lines were last touched a lap ago. Asked for now, they arrive while the call site is read.
+  __builtin_prefetch(this_thread.calls.next + 192, 1);
+  __builtin_prefetch(this_thread.calls.next + 256, 1);
   Kernel* kernel = kernels_by_handle.find(word(launch.handle));
   if (kernel == nullptr || load_acquire(kernel->layout) == nullptr || kernel->epoch != unload_epoch.load(kRelaxed) ||
       wire::is_late(kernel->id)) [[unlikely]]

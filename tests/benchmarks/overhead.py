@@ -51,6 +51,8 @@ class Timings:
 
 def run_loops(caller: Sequence[object], pattern: str, variables: dict[str, str], seconds: float = 0.1) -> Run:
     options = [f"--benchmark_filter={pattern}", f"--benchmark_min_time={seconds}", "--benchmark_format=json"]
+    # The floor's ring has had its page faults before it is timed, so the shim's gets the same.
+    options.append(f"--benchmark_min_warmup_time={seconds}")
     return measure([*caller, *options], {"LD_LIBRARY_PATH": str(BENCHMARKS / "null"), **variables})
 
 

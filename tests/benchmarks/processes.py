@@ -23,7 +23,15 @@ from harness import (
     traced,
 )
 
-BATCHES = 41
+# What is timed, in order: a name, the worker's work, and its number of batches. A batch of operations is 5,000
+# launches, so the ring's first lap, which pays for a page fault every 4 KiB, ends among those that are not shown.
+STAGES = (
+    ("start", "start", 1),
+    ("first lap", "operation", 21),
+    ("not shown", "operation", 50),
+    ("operation", "operation", 61),
+    ("step", "step", 61),
+)
 
 
 def without_cuda(rounds: int) -> None:
@@ -86,9 +94,9 @@ def time_pair() -> dict[str, tuple[float, float]]:
     figures = {}
     with scratch() as folder:
         with worker({}) as bare, worker(traced(folder)) as shimmed:
-            for work, batches in (("start", 1), ("operation", BATCHES), ("step", BATCHES)):
+            for name, work, batches in STAGES:
                 turns = [(bare.seconds(work), shimmed.seconds(work)) for _ in range(batches)]
-                figures[work] = statistics.median(a for a, _ in turns), statistics.median(b / a for a, b in turns)
+                figures[name] = statistics.median(a for a, _ in turns), statistics.median(b / a for a, b in turns)
         require(any(process["launches"] for process in json_report(folder)["processes"]), "no launch was recorded")
     return figures
 
@@ -109,6 +117,9 @@ def pytorch(rounds: int) -> None:
         return [100 * (pair[work][1] - 1) for pair in pairs]
 
     show_differences("x.add_(x)", percent_slower("operation"), "%", f"{base['operation'] * 1e6:.2f} us")
+    show_differences(
+        "the same in the ring's first lap", percent_slower("first lap"), "%", f"{base['first lap'] * 1e6:.2f} us"
+    )
     show_differences("a Transformer's training step", percent_slower("step"), "%", f"{base['step'] * 1e3:.2f} ms")
     added_ms = [seconds * (ratio - 1) * 1e3 for seconds, ratio in (pair["start"] for pair in pairs)]
     show_differences("import torch through its first launch", added_ms, "ms", f"{base['start']:.2f} s")
