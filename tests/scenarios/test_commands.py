@@ -126,11 +126,13 @@ def test_a_trace_cannot_make_the_report_print_other_files(host):
     }
 
 
-def test_a_redacted_pack(host):
+@pytest.mark.parametrize("source", ["trace.bin", "trace.pack"])
+def test_a_redacted_pack(host, source):
     host.run(PYTHON, host.script("import gpu\ngpu.allocate()\nraise ValueError('patient 7')"))
-    assert host.tool("pack", "--redact").returncode == 0
-    report = host.report("trace.pack")
-    report.first("unexplained-failure", "ValueError", line=3)
+    assert host.tool("pack").returncode == 0
+    assert host.tool("pack", source, "--redact", "-o", "issue.pack").returncode == 0
+    report = host.report("issue.pack")
+    assert report.first("unexplained-failure", "ValueError", line=3)["location"]["source"] is None
     assert "patient" not in json.dumps(report) and host.folder.name not in json.dumps(report)
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "analyzers/knowledge/knowledge.hpp"
 #include "tracer/format/host.hpp"
@@ -28,8 +29,12 @@ void redact(Trace& trace) {
   for (const Span& span : trace.spans) {
     if (span.kind == wire::Kind::kOpenRange) erased.insert(span.name);
   }
-  trace.for_each_definition([&](wire::Id id, wire::Type, std::span<char>) {
-    if (const auto frame = trace.find<wire::PythonFrame>(id)) erased.insert(frame->source);
+  trace.for_each_definition([&](wire::Id id, wire::Type, std::span<char> body) {
+    auto frame = trace.find<wire::PythonFrame>(id);
+    if (!frame) return;
+    // A report would show the blanked text as the source line.
+    erased.insert(std::exchange(frame->source, 0));
+    memcpy(body.data(), static_cast<wire::PythonFrame*>(&*frame), std::min(body.size(), sizeof(wire::PythonFrame)));
   });
   trace.for_each_definition([&](wire::Id id, wire::Type type, std::span<char> body) {
     if (erased.contains(id))
