@@ -26,11 +26,11 @@ std::vector<std::string_view> split(std::string_view input) {
   return traces;
 }
 
-Trace read(std::string_view bytes) {
+Trace read(std::string_view bytes, Tail tail = {}) {
   Trace trace(
       "input",
       [&](uint64_t offset, std::span<char> into) { return slice(bytes, offset).copy(into.data(), into.size()); },
-      bytes.size(), [](const wire::Header& header) { return static_cast<Liveness>(header.packed_liveness % 3); });
+      bytes.size(), [](const wire::Header& header) { return static_cast<Liveness>(header.packed_liveness % 3); }, tail);
   trace.read_on_own_host = trace.header.packed_on_own_host != 0;
   return trace;
 }
@@ -75,12 +75,12 @@ std::string as_network_copy(std::string_view trace) {
 
 void check_network_copy(std::string_view trace) {
   const std::string bytes = as_network_copy(trace);
-  const auto make = [&](Tail) {
+  const auto make = [&](Tail tail) {
     std::optional<Trace> copy = read_copied_trace(
         "input",
         [&](uint64_t offset, std::span<char> into) { return slice(bytes, offset).copy(into.data(), into.size()); },
         bytes.size(), [](const wire::Header& header) { return static_cast<Liveness>(header.packed_liveness % 3); },
-        false);
+        false, tail);
     require(copy.has_value(), "a copy is recognised");
     return std::move(copy).value();
   };
@@ -157,7 +157,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   for (const std::string_view bytes : fuzz::split(fuzz::text_of(data, size))) {
     try {
       selection.sources.push_back(
-          {.header = fuzz::read(bytes).header, .make = [bytes](Tail) { return fuzz::read(bytes); }});
+          {.header = fuzz::read(bytes).header, .make = [bytes](Tail tail) { return fuzz::read(bytes, tail); }});
       last = bytes;
     } catch (const InputError&) {
       continue;

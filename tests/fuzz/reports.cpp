@@ -53,8 +53,9 @@ void check_reports(Selection selection) {
   }
   const uint64_t nonce = selection.sources.front().header.identity.nonce;
   const bool full_stacks = (nonce & 1) != 0, with_page = (nonce >> 4 & 1) != 0;
+  const Effort effort = (nonce >> 5 & 1) != 0 ? Effort::kGlance : Effort::kBySize;
   try {
-    const Report report({.full_stacks = full_stacks}, std::move(selection));
+    const Report report({.full_stacks = full_stacks, .effort = effort}, std::move(selection));
     check_text(render_text(report, false));
     check_text(render_brief(report));
     const std::string json = render_json(report);

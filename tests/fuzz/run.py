@@ -23,7 +23,7 @@ LONGEST_INPUT = {
     "log": 8192,
     "pack": 32768,
     "package": 32768,
-    "trace": 131072,
+    "trace": 262144,
 }
 LIMITS = ["-timeout=60", "-rss_limit_mb=2048", "-malloc_limit_mb=1024"]
 
