@@ -364,9 +364,12 @@ def test_real_pytorch_for_cuda_12(host):
     assert check(host, CACHE / "torch12", "--gpu", "P100,V100").table["torch"] == "none native"
 
 
+CUOBJDUMP = CACHE / "cuobjdump/packages/nvidia/cu13/bin/cuobjdump"
+
+
 def cuobjdump_counts(path):
     """How many images there are of each architecture. The listing is slow, so it is kept beside the downloads."""
-    tool = (CACHE / "cuobjdump/packages/nvidia/cu13/bin/cuobjdump").resolve()
+    tool = CUOBJDUMP.resolve()
     key = repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in (tool, path)])
     kept = CACHE / "cuobjdump/listings" / hashlib.sha256(key.encode()).hexdigest()
     if not kept.exists():
@@ -390,7 +393,11 @@ def test_agreement_with_cuobjdump(host, environment, pattern):
         for name, count in found.get(str(path), {"architectures": {}})["architectures"].items():
             counts[name.removesuffix("f")] += count  # cuobjdump's listing does not mark family code.
         has_code = b".nv_fatbin" in subprocess.check_output(["readelf", "-SW", path])
-        assert counts == (cuobjdump_counts(path) if has_code else {}), path
+        if has_code and not counts:
+            # A library whose modules are all empty, such as libcudnn_ext, is rightly left out.
+            assert b"Function" not in subprocess.check_output([CUOBJDUMP, "-res-usage", path]), path
+        else:
+            assert counts == (cuobjdump_counts(path) if has_code else {}), path
 
 
 @pytest.mark.parametrize(

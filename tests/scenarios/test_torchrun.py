@@ -74,7 +74,9 @@ def test_same_gpu(host, torch_python):
 @pytest.mark.matrix
 def test_killed(host):
     report = outcome(host, torchrun(host, 2, RANKS, "killed"), 1)
-    report.first("dead-rank", "killed by SIGKILL", "rank 0, ended by the launcher", "run `dmesg", culprits=[1])
+    finding = report.first("dead-rank", "killed by SIGKILL", "rank 0, ended by the launcher", culprits=[1])
+    # Which advice it is depends on whether this kernel counts the processes that it kills for memory.
+    assert "not killed for memory" in finding["fix"] or "run `dmesg" in finding["fix"]
     assert [process["role"] for process in report["processes"]] == ["worker", "worker", "launcher"]
 
 
