@@ -51,18 +51,18 @@ class Timings:
 
 def run_loops(caller: Sequence[object], pattern: str, variables: dict[str, str], seconds: float = 0.1) -> Run:
     options = [f"--benchmark_filter={pattern}", f"--benchmark_min_time={seconds}", "--benchmark_format=json"]
-    # The floor's ring has had its page faults before it is timed, so the shim's gets the same.
-    options.append(f"--benchmark_min_warmup_time={seconds}")
     return measure([*caller, *options], {"LD_LIBRARY_PATH": str(BENCHMARKS / "null"), **variables})
 
 
 def time_loops(caller: Sequence[object], pattern: str, rounds: int, under_lttng: Sequence[str] = ()) -> Timings:
     samples: dict[str, dict[str, list[float]]] = {way: defaultdict(list) for way in ("bare", "shimmed", "lttng")}
+    # The floor's ring has had its page faults before it is timed, so the shim's gets the same.
+    warmed = [*caller, "--benchmark_min_warmup_time=0.1"]
     for _ in range(rounds):
         with scratch() as folder:
-            runs = {"bare": run_loops(caller, pattern, {}), "shimmed": run_loops(caller, pattern, traced(folder))}
+            runs = {"bare": run_loops(warmed, pattern, {}), "shimmed": run_loops(warmed, pattern, traced(folder))}
         if under_lttng:
-            runs["lttng"] = run_loops([*under_lttng, *caller], "^(launch|two_threads)", {})
+            runs["lttng"] = run_loops([*under_lttng, *warmed], "^(launch|two_threads)", {})
         for way, run in runs.items():
             for result in json.loads(run.output)["benchmarks"]:
                 require("error_message" not in result, f"{result['name']}: {result.get('error_message')}")
