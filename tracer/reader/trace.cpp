@@ -43,7 +43,8 @@ std::string_view wrapping_of(std::string_view start) {
 }  // namespace
 
 const Event* event_in(std::string_view bytes) {
-  if (bytes.size() < sizeof(Event)) return nullptr;
+  // A damaged size can put what follows it anywhere.
+  if (bytes.size() < sizeof(Event) || reinterpret_cast<uintptr_t>(bytes.data()) % alignof(Event) != 0) return nullptr;
   const auto* event = reinterpret_cast<const Event*>(bytes.data());
   const bool sound = event->size % 8 == 0 && event->size <= bytes.size() &&
                      event->size >= sizeof(Event) + wire::facts_of(event->kind).payload_size;
