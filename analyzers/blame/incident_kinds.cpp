@@ -98,7 +98,7 @@ bool was_asked_to_stop(const Process& process) {
     return exception.how == Raised::kUncaught && exception.means(Meaning::kInterrupted);
   });
   // Shells and signal handlers exit with 128 plus the signal.
-  const int signal = process.signal.value_or(process.exit_code.value_or(0) - 128);
+  const int signal = process.signal.value_or(std::max(process.exit_code.value_or(0), 0) - 128);
   return process.ended() && (raised_interruption || is_request_to_stop(signal));
 }
 
