@@ -1,5 +1,6 @@
 """A job under `gputrace run` gets the signals that it would get without, and ends and stops in the same way."""
 
+import contextlib
 import os
 import random
 import re
@@ -208,8 +209,10 @@ def test_a_job_that_moves_to_a_group_of_its_own(host, leads_group):
 def test_a_signal_to_the_processes_that_match_a_name_arrives_once(host, entry, pattern):
     job = SignalLog(host, WRAPPED)
     for pid in [job.top, *descendants(job.top)]:
-        if pattern in Path(f"/proc/{pid}/{entry}").read_text():
-            os.kill(pid, SIGTERM)
+        # The Xid listener ends by itself on a machine without NVML.
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            if pattern in Path(f"/proc/{pid}/{entry}").read_text():
+                os.kill(pid, SIGTERM)
     assert job.received() == [(SIGTERM, 0)]
 
 

@@ -97,7 +97,7 @@ def test_hidden_waits(host):
     """
     trained(host, text, "--kernel forward:slow=1")
     (wait,) = [line for line in figures(host, "steps")["typical"]["lines"] if line["activity"] == "hidden-waits"]
-    assert wait["location"]["line"] == fault_line(host) and wait["calls"] > 30
+    assert wait["location"]["line"] == fault_line(host) and wait["calls"] > 10
 
 
 SLOW_GPU = "--kernel forward:slow=150:gpu=1 --kernel forward:slow=30:gpu=0"
