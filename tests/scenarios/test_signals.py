@@ -175,7 +175,8 @@ def test_the_job_outlives_a_crash_of_the_wrapper(host):
 
 
 def test_signals_still_pass_once_the_witnesses_are_killed(host):
-    job = SignalLog(host, WRAPPED, terminal=Terminal())
+    # Without NVML, the Xid listener would end while the processes are looked through.
+    job = SignalLog(host, ["env", "GPUTRACE_NVML=0", *WRAPPED], terminal=Terminal())
     witnesses = [pid for pid in descendants(job.top) if Path(f"/proc/{pid}/comm").read_text() == "sig-witness\n"]
     assert len(witnesses) == 2
     for witness in witnesses:
