@@ -97,6 +97,9 @@ class Job:
     def deliver(self, way, number, value=0):
         if way == "top":
             send(self.top, number, value)
+        elif way == "main thread":
+            require_ours(self.top)
+            assert libc.tgkill(self.top, self.top, number) == 0
         elif way == "job":
             send(self.pid, number, value)
         elif way == "group":

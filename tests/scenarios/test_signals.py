@@ -71,6 +71,18 @@ def test_real_time_signals_are_counted_and_keep_their_order(host):
     assert job.lines().count(f"{SIGRTMIN} 0") == 400
 
 
+def test_a_signal_that_could_be_a_crash_is_not_overtaken_by_later_ones(host):
+    job = SignalLog(host, WRAPPED)
+    # The wrapper then finds them all at once, as it does on a busy machine.
+    job.deliver("top", SIGSTOP)
+    job.await_state(job.top, "T")
+    job.deliver("main thread", signal.SIGABRT)
+    for _ in range(500):
+        job.deliver("top", SIGRTMIN)
+    job.deliver("top", SIGCONT)
+    assert [number for number, _ in job.received() if number != SIGCONT] == [signal.SIGABRT] + [SIGRTMIN] * 500
+
+
 @pytest.mark.parametrize("number", [number for number in [*CATCHABLE, SIGKILL] if number <= SIGRTMIN + 1])
 def test_a_job_without_handlers_ends_in_the_same_way(host, number):
     histories = []

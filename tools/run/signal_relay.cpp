@@ -111,8 +111,13 @@ void SignalRelay::finish() {
 
 std::vector<Arrival> SignalRelay::take_arrivals() {
   std::vector<Arrival> arrivals;
-  while (const std::optional<Arrival> arrival = inbox_.take()) arrivals.push_back(*arrival);
-  while (const std::optional<Arrival> arrival = crash_notice_.take()) arrivals.push_back(*arrival);
+  for (;;) {
+    const std::optional<Arrival> queued = inbox_.take();
+    // The handler has run by now for any signal that was sent before that one, so its notices go first.
+    while (const std::optional<Arrival> handled = crash_notice_.take()) arrivals.push_back(*handled);
+    if (!queued) break;
+    arrivals.push_back(*queued);
+  }
   std::erase_if(arrivals, [&](const Arrival& arrival) { return is_wrappers_own(arrival); });
   for (const Arrival& arrival : arrivals) hold(arrival);
   return arrivals;
