@@ -19,6 +19,12 @@ bool is_same_line(const Frame& one, const Frame& other) {
   return one.line == other.line && is_same_function(one, other);
 }
 
+// Python gives these expressions frames of their own.
+bool is_expression(const Frame& frame) {
+  constexpr std::string_view kNames[] = {"<lambda>", "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"};
+  return std::ranges::any_of(kNames, [&](std::string_view name) { return frame.function.ends_with(name); });
+}
+
 // Hashes of a call's stack and of its module's name, which can be compared across ranks.
 struct Likeness {
   uint64_t path;
@@ -74,7 +80,11 @@ std::vector<Path::Block> Path::blocks() const {
   std::vector<Block> blocks;
   for (size_t depth = frames.size(); depth-- > 0;) {
     if (is_framework(frames[depth].file)) continue;
-    for (const SourceBlock& lines : locator_->blocks_around(*process_, frames[depth])) blocks.push_back({depth, lines});
+    for (const SourceBlock& lines : locator_->blocks_around(*process_, frames[depth])) {
+      // A lambda does not run the loop or the `try` that it is written in. A branch still decides who has it.
+      if (!is_expression(frames[depth]) || lines.kind == SourceBlock::Kind::kBranchOnRank)
+        blocks.push_back({depth, lines});
+    }
   }
   return blocks;
 }

@@ -58,6 +58,23 @@ def test_a_call_under_a_condition_on_the_rank_decides_a_tie(host):
     assert_passes(host, 2, text.replace("RANK == 0", "True"))
 
 
+@pytest.mark.parametrize("call", ["[w.all_reduce() for _ in 'a']", "(lambda: w.all_reduce())()", "hook()"])
+def test_a_lambda_or_a_comprehension_does_not_run_the_loop_that_it_is_written_in(host, call):
+    text = f"""
+        for _ in range(1):
+            hook = lambda: w.all_reduce()
+        spikes = [[], [3]][RANK]
+        for step in range(6):
+            if step in spikes:
+                w.all_gather()  # fault
+            {call}
+            w.wait()
+    """
+    start(host, 2, text)
+    error_of(host).first("collective-mismatch", "rank 1 calls all_gather", culprits=[1], line=fault(host))
+    assert_passes(host, 2, text.replace("[[], [3]]", "[[3], [3]]"))
+
+
 def test_an_early_return_is_a_condition_too_also_in_a_redacted_pack(host):
     start(
         host,
