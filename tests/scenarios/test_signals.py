@@ -118,6 +118,27 @@ def test_job_and_wrapper_stop_and_continue_together(host, number):
     assert job.history() == [f"stopped {number}"] * len(pairs) + [f"ended {-SIGTERM}"]
 
 
+def test_a_wrapper_that_is_stopped_just_before_it_looks_at_the_job_still_passes_on_sigcont(host):
+    source = """
+        #define _GNU_SOURCE
+        #include <errno.h>
+        #include <signal.h>
+        #include <string.h>
+        #include <sys/wait.h>
+        pid_t waitpid(pid_t pid, int* status, int options) {
+          static int looks;
+          if (pid == -1 && strcmp(program_invocation_short_name, "gputrace") == 0 && looks++ == 0) raise(SIGSTOP);
+          return wait4(pid, status, options, 0);
+        }
+    """
+    host.run("cc", "-shared", "-fPIC", host.script(source, "stop.c"), "-o", "stop.so", preload=None, status=0)
+    top = host.start("env", "LD_PRELOAD=./stop.so", *WRAPPED, "sleep", "1000", machine=None, preload=None).pid
+    host.wait_until(lambda: state(top) == "T")
+    (job,) = host.wait_until(lambda: [pid for pid in descendants(top) if state(pid) == "T"])
+    os.kill(top, SIGCONT)
+    host.wait_until(lambda: state(job) == "S")
+
+
 def test_a_stop_that_is_taken_back_at_once_leaves_the_job_running(host):
     job = Sleeper(host, WRAPPED)
     job.deliver("top", SIGTSTP)

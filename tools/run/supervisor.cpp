@@ -26,14 +26,16 @@ bool comes_from_outside(const Arrival& arrival) {
 
 int Supervisor::await_end() {
   for (;;) {
+    const bool was_known_stopped = stop_signal_.has_value();
     take_signals();
     take_job_changes();
     if (end_status_) break;
-    // A held signal may be about to continue the job.
-    if (stop_signal_ && !parts_.relay.holds_signals())
-      stop_with_job();
-    else
+    // A held signal may be about to continue the job. So may one that came after take_signals(), if the wrapper was
+    // itself stopped there. Stopping again would discard that SIGCONT, so a stop that is news takes one more turn.
+    if (!stop_signal_ || parts_.relay.holds_signals())
       parts_.relay.wait();
+    else if (was_known_stopped)
+      stop_with_job();
   }
   parts_.relay.note_job_has_ended();
   take_signals();
