@@ -37,6 +37,18 @@ int64_t time_of_death(const Process* process) {
   return job_time(*process, incident != nullptr ? incident->time_ns : process->last_seen_ns);
 }
 
+// A scheduler signals one process after another, so a launcher that is being stopped too may find one rank dead and end
+// the rest. That looks like a signal for that rank alone, unless the others lived on or the launcher failed over it.
+bool may_have_been_stopped_with_the_job(const Job& job, const Process& process) {
+  const Process* launcher = process.parent;
+  const bool signalled_itself = std::ranges::count(process.child_events, process.pid, &ChildEvent::pid) != 0;
+  if (!was_asked_to_stop(process) || signalled_itself || launcher == nullptr || !launcher->ended()) return false;
+  if (std::ranges::count(launcher->exceptions, Raised::kUncaught, &Exception::how) != 0) return false;
+  return std::ranges::none_of(job.processes, [&](const auto& other) {
+    return !other->is_launcher && job_time(*other, other->last_seen_ns) > failed_by(process) + kLongWait;
+  });
+}
+
 Finding describe_death(const Analysis& analysis, const Process& process) {
   const Incident* incident = own_incident(process);
   const Call* last = process.last_call();
@@ -63,6 +75,10 @@ Finding describe_death(const Analysis& analysis, const Process& process) {
   } else if (was_asked_to_stop(process) && (incident == nullptr || incident->is_only_an_ending())) {
     finding.category = Category::kUnknown;
     finding.fix = "find out who asked that rank alone to stop: a user, a scheduler, or the job's own code";
+    if (may_have_been_stopped_with_the_job(analysis.job, process)) {
+      finding.confidence = Confidence::kProbable;
+      finding.evidence.emplace_back("the others ended right after it, so the whole job may have been told to stop");
+    }
   } else if (process.signal.value_or(SIGKILL) == SIGKILL && !process.exit_code &&
              (incident == nullptr || incident->is_only_an_ending())) {
     finding.category = Category::kUnknown;

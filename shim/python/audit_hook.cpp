@@ -42,6 +42,14 @@ bool is_refused_cuda(const PyObject* exception) {
   return refuses_cuda(message.view()) || finds_no_gpu(message.view());
 }
 
+// A launcher need not call CUDA, but whether it was told to stop decides whether its ranks' deaths are failures.
+bool is_interruption_of_launcher(const PyObject* exception) {
+  if (session.phase != Phase::kNotes) return false;
+  if (type_name(exception) != "SignalException" && type_name(exception) != "KeyboardInterrupt") return false;
+  const Note note;
+  return note && session.writer.extent() != Extent::kNoFile;
+}
+
 bool is_named(PyObject* code, std::string_view name) {
   return python_text<32>(field<PyObject*>(code, python.layout->code_name)).view() == name;
 }
@@ -123,8 +131,8 @@ int on_audit_event(const char* name, PyObject* arguments, void*) {
   } else if (event == "sys.excepthook" && count == 4) {
     PyObject* traceback = item_of(arguments, 3);
     PyObject* exception = item_of(arguments, 2);
-    if (is_a(exception, Family::kException) &&
-        (failures_matter() || is_failed_gpu_import(exception) || is_refused_cuda(exception))) {
+    if (is_a(exception, Family::kException) && (failures_matter() || is_failed_gpu_import(exception) ||
+                                                is_refused_cuda(exception) || is_interruption_of_launcher(exception))) {
       describe_libraries();
       record_exception(FailureKind::kUncaught, exception, type_name(traceback) == "traceback" ? traceback : nullptr);
     }

@@ -371,6 +371,30 @@ def test_a_job_that_is_stopped_from_outside_has_not_failed(host, number):
     assert (report.problems, report["run"]["ending"]) == ([], "interrupted")
 
 
+@pytest.mark.parametrize("ending", ["raise SignalException", "raise KeyboardInterrupt", "sys.exit(1)"])
+def test_a_launcher_that_finds_one_rank_dead_of_sigterm_may_have_been_told_to_stop_too(host, ending):
+    job = host.script(PRELUDE + "w = connected_world()\nwhile True: step(w), time.sleep(0.001)")
+    launcher = f"""
+        import os, subprocess, sys
+        class SignalException(Exception): pass
+        ranks = [
+            subprocess.Popen(sys.argv[1:], env=os.environ | dict(RANK=n, TEST_RANK=n, WORLD_SIZE="2", TEST_SIZE="2"))
+            for n in "01"
+        ]
+        ranks[1].wait(), ranks[0].terminate(), ranks[0].wait()
+        {ending}
+    """
+    process = host.start(PYTHON, host.script(launcher, "launcher.py"), PYTHON, job)
+    report = host.report_when(lambda report: sum(one["collectives"] > 20 for one in report["processes"]) == 2)
+    os.kill(next(one["pid"] for one in report["processes"] if one["rank"] == 1), signal.SIGTERM)
+    host.finish(process)
+    report = host.report()
+    if ending.startswith("raise"):
+        assert (report.problems, report["run"]["ending"]) == ([], "interrupted")
+    else:
+        assert report.first("dead-rank", "killed by SIGTERM", culprits=[1])["confidence"] == "probable"
+
+
 def test_a_long_wait_that_is_cut_off_from_outside_is_only_a_warning(host):
     job = host.script(
         PRELUDE + "w = connected_world()\nif RANK == 0: stuck()\nw.broadcast(), watch(w.stream), w.wait()"

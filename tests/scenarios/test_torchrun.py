@@ -1,7 +1,11 @@
 """Unmodified PyTorch under torchrun."""
 
+import os
+import signal
+
 import pytest
 from harness import CACHE, SOURCES
+from signalling import state
 
 pytestmark = pytest.mark.large
 RANKS = SOURCES / "torch/ranks.py"
@@ -29,6 +33,33 @@ def test_healthy(host, torch_python):
     assert [(process["rank"], process["exit_code"]) for process in report["processes"][:2]] == [(0, 0), (1, 0)]
     assert report.gaps == []
     assert " ranks.py " in host.tool("report", "--list").stdout
+
+
+@pytest.mark.parametrize("stops_torchrun", [True, False])
+def test_sigterm_that_reaches_one_rank_first(host, stops_torchrun):
+    """A scheduler signals one process after another, so torchrun may find one rank dead and end the rest itself."""
+    script = host.script("""
+        import time, torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        values = torch.zeros(4, device=f"cuda:{dist.get_rank()}")
+        while True:
+            dist.all_reduce(values), values.cpu(), time.sleep(0.01)
+    """)
+    launcher = torchrun(host, 2, script)
+    report = host.report_when(lambda report: sum(one["collectives"] > 5 for one in report["processes"]) == 2)
+    first = next(one["pid"] for one in report["processes"] if one["rank"] == 1)
+    launcher.send_signal(signal.SIGSTOP)
+    host.wait_until(lambda: state(launcher.pid) == "T")
+    os.kill(first, signal.SIGTERM)
+    host.wait_until(lambda: os.listdir(f"/proc/{first}/task") == [str(first)] and state(first) == "Z")
+    if stops_torchrun:
+        launcher.terminate()
+    launcher.send_signal(signal.SIGCONT)
+    report = outcome(host, launcher, 1)
+    if stops_torchrun:
+        assert (report.problems, report["run"]["ending"]) == ([], "interrupted")
+    else:
+        assert report.first("dead-rank", "killed by SIGTERM", culprits=[1])["confidence"] == "proven"
 
 
 @pytest.mark.parametrize(
