@@ -173,9 +173,10 @@ void WaitGraph::link_wait(const Thread& thread) {
       link(thread.node, end_of(process, process.batches[earlier]), Need::kPossible);
     link(start_of(process, batch), thread.node);
   }
-  for (const size_t index : wait.maybe_batches)
-    link(thread.node, end_of(process, process.batches[index]),
-         wait.kernels.empty() ? Need::kPossible : Need::kUnlikely);
+  for (const size_t index : wait.maybe_batches) {
+    const Batch& batch = process.batches[index];
+    link(thread.node, end_of(process, batch), wait.is_likely_behind(batch) ? Need::kPossible : Need::kUnlikely);
+  }
   for (const auto& [entry, need] : gatherings_->of(wait)) link(thread.node, nodes_of_.at(entry).called, need);
 }
 

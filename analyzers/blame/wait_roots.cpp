@@ -1,5 +1,6 @@
 // Follows the graph's waits to their roots.
 #include <algorithm>
+#include <span>
 
 #include "analyzers/blame/time.hpp"
 #include "analyzers/blame/wait_graph.hpp"
@@ -28,6 +29,16 @@ std::vector<Work> kernels_in_doubt(const Process& process, const Wait& wait, con
   std::erase_if(kernels, [&](const Work& work) { return work.launched_ns < settled_ns; });
   // Only one launch of each kernel is listed, so if none is left, a later launch may be the one that is running.
   return kernels.empty() ? wait.kernels : kernels;
+}
+
+// Whether each party has a wait that may be behind it. If some have gone on to other waits, it has probably finished.
+bool may_hold_up_all(const Gathering& gathering) {
+  constexpr size_t kMostAsked = 64;
+  const auto may_be_held_up = [](const Gathering::Party& party) {
+    return std::ranges::any_of(party.process->waits, [](const Wait& wait) { return !wait.maybe_batches.empty(); });
+  };
+  const std::span parties(gathering.parties);
+  return std::ranges::all_of(parties.first(std::min(parties.size(), kMostAsked)), may_be_held_up);
 }
 
 }  // namespace
@@ -204,8 +215,10 @@ void WaitGraph::find_stalls() {
       std::ranges::copy(gatherings_->of(*batch), std::back_inserter(requirements));
     std::ranges::copy(gatherings_->of(wait), std::back_inserter(requirements));
     for (const size_t index : wait.maybe_batches) {
-      if (wait.kernels.empty())
-        std::ranges::copy(gatherings_->of(process.batches[index]), std::back_inserter(requirements));
+      for (const Gatherings::Requirement& one : gatherings_->of(process.batches[index])) {
+        if (wait.kernels.empty() || (process.batches[index].has_lost_order && may_hold_up_all(one.entry->gathering)))
+          requirements.push_back(one);
+      }
     }
     // A small send finishes as soon as it starts, so the unfinished kernels are the likelier cause.
     if (!stall.kernels.empty())
@@ -256,7 +269,8 @@ int64_t WaitGraph::nccl_wait_ns(const Process& process) const {
       return std::ranges::any_of(gatherings_->of(*batch),
                                  [&](const auto& one) { return one.need != Need::kUnlikely || wait.kernels.empty(); });
     });
-    const bool may_need_others = !wait.maybe_batches.empty() && wait.kernels.empty();
+    const bool may_need_others = std::ranges::any_of(
+        wait.maybe_batches, [&](size_t index) { return wait.is_likely_behind(process.batches[index]); });
     if (!is_only_posted && (needs_others || may_need_others || is_in_nccl(process, wait)))
       longest = std::max(longest, thread.waiter.waited_ns);
   }

@@ -31,6 +31,7 @@ struct Batch {
   bool enqueued = true;              // Otherwise the host is still inside the call.
   std::vector<size_t> behind;        // Earlier batches that must end first: the last one of each stream.
   std::optional<Work> kernel_ahead;  // The last launch that must end first, unless it is known to have.
+  bool has_lost_order = false;       // The calls that would show which streams wait for it have been overwritten.
 };
 
 enum class WaitKind : uint8_t {
@@ -70,6 +71,9 @@ struct Wait {
   std::vector<Work> kernels;          // That must end first, and were not seen to: one launch of each, oldest first.
   uint32_t member = 0;                // Its id.
   uint32_t number = 0;                // Zero if unknown.
+
+  // Whether one of `maybe_batches` is a likelier reason for the wait than its kernels.
+  bool is_likely_behind(const Batch& batch) const { return kernels.empty() || batch.has_lost_order; }
 };
 
 // The threads of a process as they were seen from outside.

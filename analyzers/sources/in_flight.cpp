@@ -42,6 +42,7 @@ class InFlight {
           process_.batches[last.index].enqueued)
         wait.maybe_batches.push_back(last.index);
     }
+    if (wait.kind == WaitKind::kGpu) add_batches_of_lost_order(open.horizon, wait);
     if (open.order_is_unknown && wait.kernels.empty())
       wait.kernels = unfinished_kernels(order_.whole_device(wait.device, UINT64_MAX));
     // A kernel is not to blame for the time that it stood in the queue.
@@ -66,6 +67,7 @@ class InFlight {
     Horizon start = *first.after;
     start.reach(first.stream, first.ticks());
     Batch batch{.enqueued = first.enqueued, .behind = last_batches(start), .kernel_ahead = last_kernel(start)};
+    batch.has_lost_order = first.ticks() < trace_.complete_since;
     for (const Queued* queued : operations)
       batch.items.push_back({queued->member->id, operation_of(trace_, *queued->event)});
     on_stream_[first.stream].push_back({first.ticks(), process_.batches.size()});
@@ -75,6 +77,18 @@ class InFlight {
   void add_issued(const Event& call, size_t stream, Wait& wait) const {
     const auto found = std::ranges::lower_bound(on_stream_[stream], call.begin, {}, &Entry::ticks);
     if (found != on_stream_[stream].end() && found->ticks == call.begin) wait.batches.push_back(found->index);
+  }
+
+  // Collectives stay in a trace for longer than the events that made other streams wait for them.
+  void add_batches_of_lost_order(const Horizon& horizon, Wait& wait) const {
+    for (size_t stream = 0; stream < on_stream_.size(); ++stream) {
+      const auto later = std::ranges::lower_bound(on_stream_[stream], trace_.complete_since, {}, &Entry::ticks);
+      if (order_.streams()[stream].device() != wait.device || later == on_stream_[stream].begin()) continue;
+      const Entry& last = later[-1];
+      if (!horizon.covers(stream, last.ticks) && process_.batches[last.index].enqueued &&
+          std::ranges::count(wait.maybe_batches, last.index) == 0)
+        wait.maybe_batches.push_back(last.index);
+    }
   }
 
   bool may_wait_for(const OpenWait& open, size_t index) const {

@@ -135,6 +135,25 @@ def test_a_kernel_is_not_blamed_for_the_time_that_it_stood_behind_a_collective(h
     assert waited < (time.time_ns() - wait["time_ns"]) / 1e9 - 5
 
 
+@pytest.mark.parametrize(("fault", "rule"), [("stuck()", "missing-rank"), ("name = 'endless'", "stalled-kernel")])
+def test_kernels_behind_a_collective_are_not_blamed_once_the_event_between_them_is_overwritten(host, fault, rule):
+    text = f"""
+        w, compute, name = connected_world(), side_stream(), "gemm"
+        if RANK == 2: {fault}
+        w.all_reduce()
+        check(cudart.cudaEventRecord(event := handle(cudart.cudaEventCreateWithFlags, 2), w.stream))
+        check(cudart.cudaStreamWaitEvent(compute, event, 0))
+        for _ in range(6000): handle(cudart.cudaEventCreateWithFlags, 2)
+        launch(name, compute)
+        check(cudart.cudaStreamSynchronize(compute))
+        step(w)
+    """
+    report = hanging(host, 3, text, machine="--kernel endless:hang", GPUTRACE_BUFFER="256K")
+    assert "overwritten" in [gap["kind"] for gap in report["gaps"]]
+    assert [one["rule"] for one in report.problems] == [rule]
+    assert report.first(rule, culprits=[2], severity="warning")["victim_ranks"] == [0, 1]
+
+
 def test_a_kernel_that_hangs_in_a_graph_is_no_network_fault(host):
     text = """
         w = connected_world()
