@@ -1,18 +1,17 @@
 #include "analyzers/sources/replay.hpp"
 
 #include <algorithm>
-#include <deque>
 #include <set>
 #include <unordered_set>
 
-#include "analyzers/sources/in_flight.hpp"
+#include "analyzers/sources/wait_tracker.hpp"
 
 namespace gputrace {
 namespace {
 
 using wire::Kind;
 
-constexpr size_t kMostWaits = 256;
+constexpr size_t kMostUncountedRuns = 256;
 // A process that still calls collectives this long after an abort has recovered from it.
 constexpr int64_t kWindingDown = 5 * kSecond;
 
@@ -76,29 +75,16 @@ class Replay {
       take(*event);
     }
     for (; call != trace_.calls.end(); ++call) take(**call);
-    if (gave_up_ == nullptr) advance_to(UINT64_MAX);
+    if (gave_up_ == nullptr) waits_.advance_to(UINT64_MAX);
 
-    for (const auto& [thread, ticks] : thread_progress_) process_.progress_ns[thread] = trace_.time_ns(ticks);
+    for (const auto& [thread, ticks] : waits_.thread_progress()) process_.progress_ns[thread] = trace_.time_ns(ticks);
     record_operations();
-    if (!process_.succeeded()) add_work_in_flight(trace_, order_, queue_, open_waits(), most_batches, process_);
+    if (!process_.succeeded())
+      add_work_in_flight(trace_, order_, queue_, waits_.open_waits(gave_up_), most_batches, process_);
     return std::move(order_);
   }
 
  private:
-  // A call that had not returned at the moment that the replay has reached.
-  struct InCall {
-    const Event* event;
-    OpenWait open;
-    bool proves_finished;
-  };
-  // A run of polls that all said "not yet".
-  struct Polls {
-    const Event* first;
-    const Event* last;
-    OpenWait open;
-  };
-  using PollKey = std::tuple<Kind, uint64_t, int32_t>;  // What is polled, its handle, and the thread.
-
   // The process recovered from any abort before this tick: it went on to create a communicator, or to work for long.
   void find_last_fresh_start() {
     if (process_.succeeded()) fresh_start_ns_ = INT64_MAX;
@@ -120,18 +106,18 @@ class Replay {
     if (event.has(wire::kCaptured)) return take_captured(event);
     // Aborting a communicator releases its kernels, so nothing that follows shows that they finished.
     if (gave_up_ != nullptr) return take_after_giving_up(event);
-    advance_to(event.begin);
+    waits_.advance_to(event.begin);
     if (event.has_communicator() || event.kind == Kind::kGroupEnd)
       take_nccl_call(event);
     else
       take_cuda_call(event);
-    if (is_progress(event) && gave_up_ == nullptr) note_progress(event);
+    if (is_progress(event) && gave_up_ == nullptr) waits_.note_progress(event);
   }
 
   void take_captured(const Event& event) {
     if (Member* member = event.kind == Kind::kCollective ? member_of(communicator_of(event)) : nullptr)
       member->used_in_graphs = true;
-    if (gave_up_ == nullptr) note_progress(event);
+    if (gave_up_ == nullptr) waits_.note_progress(event);
   }
 
   void take_after_giving_up(const Event& event) {
@@ -142,43 +128,9 @@ class Replay {
 
   static wire::Id communicator_of(const Event& event) { return event.payload<wire::CommunicatorCall>().communicator; }
 
-  void note_progress(const Event& event) {
-    const uint64_t ticks = std::max(event.begin, event.end);
-    thread_progress_[event.thread] = ticks;
-    uint64_t& on_device = device_progress_[device_concerned(event)];
-    on_device = std::max(on_device, event.begin);
-    const bool is_work = event.kind == Kind::kLaunch || event.kind == Kind::kGraphLaunch || event.kind == Kind::kCopy ||
-                         event.kind == Kind::kCollective || event.kind == Kind::kCreateCommunicator;
-    if (is_work) working_threads_.insert(event.thread);
-  }
-
-  // Ends the calls that had returned by then.
-  void advance_to(uint64_t ticks) {
-    std::erase_if(in_call_, [&](InCall& call) {
-      const Event& event = *call.event;
-      if (!event.returned() || event.end > ticks) return false;
-      if (event.result == 0 && call.proves_finished) order_.finished.merge(call.open.horizon);
-      // Once a fault has ended one wait, every later one fails at once.
-      if (event.failed() && (!broken_ || !cuda_result::is_sticky(broken_result_))) {
-        broken_ = std::move(call.open);
-        broken_result_ = event.is_nccl() ? 0 : event.result;
-        broken_->wait.failed = true;
-        broken_->wait.is_open = false;
-        broken_->wait.seen_ns = trace_.time_ns(std::max(event.begin, event.end));
-      } else if (event.result == 0 && call.proves_finished) {
-        broken_.reset();
-      }
-      return true;
-    });
-  }
-
   OpenWait wait_in(const Event& event, WaitKind kind) const {
     const int64_t since_ns = trace_.time_ns(event.begin);
     return {{kind, Grip::kBlocked, event.thread, device_concerned(event), site_of(event.site), since_ns, since_ns}};
-  }
-
-  void enter(const Event& event, OpenWait open, bool proves_finished) {
-    if (in_call_.size() < kMostWaits) in_call_.push_back({&event, std::move(open), proves_finished});
   }
 
   void take_cuda_call(const Event& event) {
@@ -193,7 +145,7 @@ class Replay {
     if (!waits_for_gpu) return;
     OpenWait open = wait_in(event, WaitKind::kGpu);
     open.horizon = order_.whole_device(open.wait.device, event.begin);
-    enter(event, std::move(open), event.kind == Kind::kSyncDevice);
+    waits_.enter(event, std::move(open), event.kind == Kind::kSyncDevice);
   }
 
   static bool is_queued_on_stream(const Event& event) {
@@ -209,7 +161,7 @@ class Replay {
     if (event.kind == Kind::kStreamWait) order_.wait_for_event(stream, object);
     if (event.kind == Kind::kRecordEvent) {
       order_.record_event(object, stream, event.begin);
-      forget_polls(Kind::kPollEvent, object);
+      waits_.forget_polls(Kind::kPollEvent, object);
     }
 
     const bool proves_finished = only_asks || (event.kind == Kind::kCopy && waits_for_its_stream(event));
@@ -219,8 +171,8 @@ class Replay {
     OpenWait open = wait_in(event, WaitKind::kGpu);
     open.horizon = order_.position(stream, event.begin);
     open.through_legacy = order_.streams()[stream].is_legacy();
-    if (event.kind == Kind::kPollStream) return take_poll(event, stream, std::move(open));
-    enter(event, std::move(open), proves_finished);
+    if (event.kind == Kind::kPollStream) return waits_.take_poll(event, stream, std::move(open));
+    waits_.enter(event, std::move(open), proves_finished);
   }
 
   void take_launch(const Event& event, size_t stream) {
@@ -229,7 +181,7 @@ class Replay {
     if (run == run_ends_.end()) return;
     // The kernel that faulted may be listed as having ended. After a fault, a run vouches only for what came before it.
     ran_.emplace_back(run->second, order_.position(stream, event.begin + (faulted_ ? 0 : 1)));
-    if (ran_.size() > kMostWaits) count_runs_until(event.begin);
+    if (ran_.size() > kMostUncountedRuns) count_runs_until(event.begin);
   }
 
   void count_runs_until(uint64_t ticks) {
@@ -244,27 +196,8 @@ class Replay {
     const Horizon* mark = order_.mark_of(object);
     if (mark != nullptr) open.horizon = *mark;
     open.order_is_unknown = mark == nullptr && (event.kind == Kind::kSyncEvent || trace_.complete_since != 0);
-    if (event.kind == Kind::kPollEvent) return take_poll(event, object, std::move(open));
-    enter(event, std::move(open), true);
-  }
-
-  void forget_polls(Kind kind, uint64_t handle) {
-    polls_.erase(polls_.lower_bound({kind, handle, INT32_MIN}), polls_.upper_bound({kind, handle, INT32_MAX}));
-  }
-
-  void take_poll(const Event& event, uint64_t handle, OpenWait open) {
-    if (event.failed() || event.has(wire::kInsideNccl)) return;
-    const PollKey key{event.kind, handle, event.thread};
-    if (event.result == 0) {
-      order_.finished.merge(open.horizon);
-      const auto own = polls_.find(key);
-      if (own != polls_.end() && own->second.first != own->second.last) answered_polls_.push_back(own->second);
-      if (answered_polls_.size() > kMostWaits) answered_polls_.pop_front();
-      return forget_polls(event.kind, handle);
-    }
-    Polls& polls = polls_.try_emplace(key, Polls{&event}).first->second;
-    polls.last = &event;
-    polls.open = std::move(open);
+    if (event.kind == Kind::kPollEvent) return waits_.take_poll(event, object, std::move(open));
+    waits_.enter(event, std::move(open), true);
   }
 
   void take_nccl_call(const Event& event) {
@@ -297,9 +230,9 @@ class Replay {
   void begin_nccl_wait(const Event& event, OpenWait open) {
     if (event.has(wire::kGrouped)) return grouped_waits_[event.thread].push_back(std::move(open));
     if (event.result == nccl_result::kInProgress) {
-      in_progress_[event.thread] = {&event, &event, std::move(open)};
+      waits_.begin_in_progress(event, std::move(open));
     } else if (!event.returned() || event.failed() || event.end > event.begin) {
-      enter(event, std::move(open), false);
+      waits_.enter(event, std::move(open), false);
     }
   }
 
@@ -318,7 +251,7 @@ class Replay {
       begin_nccl_wait(event, nccl_wait(event, WaitKind::kSplit, *parent, parent->splits.value_or(0)));
     else if (member != nullptr)
       begin_nccl_wait(event, nccl_wait(event, WaitKind::kCreation, *member));
-    if (member != nullptr && event.result == nccl_result::kInProgress) being_created_[event.thread] = member;
+    if (member != nullptr && event.result == nccl_result::kInProgress) waits_.note_being_created(event.thread, *member);
   }
 
   static void leave_out(Member& member, const Event& event) {
@@ -364,25 +297,15 @@ class Replay {
     if (!operations.empty()) begin_issuing(event, *queue_[operations.front()].member);
     for (Member* member : std::exchange(grouped_creations_[event.thread], {})) {
       if (event.result == 0) member->created_ns = trace_.time_ns(event.end);
-      if (event.result == nccl_result::kInProgress) being_created_[event.thread] = member;
+      if (event.result == nccl_result::kInProgress) waits_.note_being_created(event.thread, *member);
     }
     for (OpenWait& open : std::exchange(grouped_waits_[event.thread], {})) begin_nccl_wait(event, std::move(open));
   }
 
   void take_state_poll(const Event& event, Member& member) {
-    if (event.result == 0) {
-      const auto concerns_it = [&](const auto& entry) { return is_about(entry.first, entry.second, member); };
-      std::erase_if(in_progress_, concerns_it);
-      if (member.created_ns == 0) member.created_ns = trace_.time_ns(event.begin);
-      return;
-    }
-    const auto own = in_progress_.find(event.thread);
-    if (own != in_progress_.end()) own->second.last = &event;
-  }
-
-  bool is_about(int32_t thread, const Polls& polls, const Member& member) const {
-    const auto created = being_created_.find(thread);
-    return polls.open.wait.member == member.id || (created != being_created_.end() && created->second == &member);
+    if (event.result != 0) return waits_.note_still_in_progress(event);
+    waits_.end_in_progress(member);
+    if (member.created_ns == 0) member.created_ns = trace_.time_ns(event.begin);
   }
 
   void note_closing(Member& member, const Event& event) const {
@@ -404,18 +327,14 @@ class Replay {
     if (!is_abort(event)) return begin_teardown(event, member, unclosed);
 
     cut_off_.insert(&member);
-    const bool is_being_set_up =
-        std::ranges::any_of(in_call_, [&](const InCall& call) { return call.open.wait.member == member.id; }) ||
-        std::ranges::any_of(in_progress_,
-                            [&](const auto& entry) { return is_about(entry.first, entry.second, member); });
     if (trace_.time_ns(event.begin) > fresh_start_ns_ &&
-        (is_being_set_up || std::ranges::any_of(unclosed, is_pending))) {
+        (waits_.is_busy_with(member) || std::ranges::any_of(unclosed, is_pending))) {
       gave_up_ = &event;
       return;
     }
     for (Queued& queued : unclosed) queued.released |= is_pending(queued);
-    std::erase_if(in_progress_, [&](const auto& entry) { return is_about(entry.first, entry.second, member); });
-    if (!event.returned()) enter(event, nccl_wait(event, WaitKind::kTeardown, member), false);
+    waits_.end_in_progress(member);
+    if (!event.returned()) waits_.enter(event, nccl_wait(event, WaitKind::kTeardown, member), false);
   }
 
   // No operation of a member comes before its creation, which spares a job of many short-lived ones a long search.
@@ -437,11 +356,7 @@ class Replay {
   void record_operations() {
     count_runs_until(gave_up_ != nullptr ? gave_up_->begin : UINT64_MAX);
     // A call that was still blocked when the process gave up, or is still in progress, has put nothing on a stream.
-    std::set<const Event*> unissued;
-    for (const InCall& call : in_call_) unissued.insert(call.open.issuing);
-    for (const auto& [thread, polls] : in_progress_) {
-      if (is_still_polling(thread, polls)) unissued.insert(polls.open.issuing);
-    }
+    const std::set<const Event*> unissued = waits_.unfinished_issuers();
     for (Queued& queued : queue_) {
       if (!unissued.empty() && unissued.contains(queued.issued_by)) queued.enqueued = false;
       if (queued.event->kind != Kind::kCollective) continue;
@@ -458,108 +373,17 @@ class Replay {
     }
   }
 
-  // The thread has done nothing since its call said "in progress". Older traces have no polls of a communicator's
-  // state, but they do show whether its creation ended.
-  bool is_still_polling(int32_t thread, const Polls& polls) const {
-    if (thread_progress_.at(thread) > std::max(polls.first->begin, polls.first->end)) return false;
-    const auto created = being_created_.find(thread);
-    const bool is_uncreated =
-        created != being_created_.end() && !created->second->splits && created->second->state == MemberState::kCreating;
-    return polls.last != polls.first || is_uncreated;
-  }
-
-  // The last moment of which the trace can tell.
-  int64_t end_ns() const {
-    if (gave_up_ != nullptr) return trace_.time_ns(gave_up_->begin);
-    return process_.state == State::kRunning && trace_.read_on_own_host ? trace_.read_ns : process_.last_seen_ns;
-  }
-
-  std::optional<OpenWait> wait_of_polls(const Polls& polls) const {
-    OpenWait open = polls.open;
-    Wait& wait = open.wait;
-    if (!open.order_is_unknown && order_.finished.covers(open.horizon)) return std::nullopt;
-    wait.seen_ns = trace_.time_ns(polls.last->begin);
-    wait.is_open = end_ns() - wait.seen_ns < kPollsAreFreshFor;
-    // PyTorch asks once after each collective, and goes on. That is no wait, unless the answer made it give up.
-    const bool gave_up_over_it = gave_up_ != nullptr && gave_up_->thread == wait.thread;
-    if (polls.first == polls.last && !(wait.is_open && gave_up_over_it)) return std::nullopt;
-    const auto progress = device_progress_.find(wait.device);
-    wait.since_ns =
-        trace_.time_ns(std::max(polls.first->begin, progress != device_progress_.end() ? progress->second : 0));
-    const bool is_own_thread = wait.thread == process_.pid || working_threads_.contains(wait.thread);
-    wait.grip = is_own_thread && wait.is_open ? Grip::kPolling : Grip::kWatched;
-    return open;
-  }
-
-  int64_t held_up_until_ns(const Horizon& awaited) const {
-    int64_t until_ns = 0;
-    for (const Polls& polls : answered_polls_) {
-      const bool is_known_work = !Horizon().covers(polls.open.horizon);
-      if (is_known_work && awaited.covers(polls.open.horizon))
-        until_ns = std::max(until_ns, trace_.time_ns(polls.last->begin));
-    }
-    return until_ns;
-  }
-
-  std::vector<OpenWait> open_waits() const {
-    std::vector<OpenWait> waits;
-    std::set<int32_t> threads_in_nccl;
-    for (const InCall& call : in_call_) {
-      if (call.open.wait.kind != WaitKind::kGpu) threads_in_nccl.insert(call.event->thread);
-    }
-    for (const InCall& call : in_call_) {
-      const bool is_part_of_nccl_call =
-          call.event->has(wire::kInsideNccl) && threads_in_nccl.contains(call.event->thread);
-      if (!is_part_of_nccl_call) waits.push_back(call.open);
-    }
-    if (broken_) waits.push_back(*broken_);
-    for (const auto& [thread, polls] : in_progress_) {
-      if (!is_still_polling(thread, polls)) continue;
-      Wait& wait = waits.emplace_back(polls.open).wait;
-      wait.grip = Grip::kPolling;
-      wait.seen_ns = trace_.time_ns(polls.last->begin);
-      wait.is_open = polls.first == polls.last || end_ns() - wait.seen_ns < kPollsAreFreshFor;
-      if (!wait.is_open) wait.grip = Grip::kWatched;
-    }
-    for (const auto& [key, polls] : polls_) {
-      if (auto wait = waits.size() < kMostWaits ? wait_of_polls(polls) : std::nullopt)
-        waits.push_back(std::move(*wait));
-    }
-    for (OpenWait& open : waits) {
-      // The events that ordered the streams may have been overwritten since.
-      open.order_is_unknown |= open.wait.kind == WaitKind::kGpu && open.wait.grip == Grip::kBlocked &&
-                               open.wait.since_ns < trace_.time_ns(trace_.complete_since) && trace_.complete_since != 0;
-      open.held_up_until_ns = held_up_until_ns(open.horizon);
-      if (gave_up_ == nullptr || open.wait.failed) continue;
-      open.wait.abandoned = true;
-      if (open.wait.is_open) open.wait.seen_ns = end_ns();
-      // An abort waits for work that is queued behind another communicator's, and so can hang as well.
-      const bool abort_hangs = !gave_up_->returned() && process_.state == State::kRunning;
-      open.wait.is_open &= abort_hangs && open.wait.grip == Grip::kBlocked;
-    }
-    return waits;
-  }
-
   const Trace& trace_;
   Process& process_;
   StreamOrder order_;
+  WaitTracker waits_{trace_, process_, order_.finished};
   std::vector<Queued> queue_;
 
-  std::vector<InCall> in_call_;
-  std::optional<OpenWait> broken_;  // The last wait that ended in an error, unless one has succeeded since.
-  int32_t broken_result_ = 0;
-  std::map<PollKey, Polls> polls_;
-  std::deque<Polls> answered_polls_;  // The latest runs that ended in "done".
   // These are by thread.
-  std::map<int32_t, Polls> in_progress_;
-  std::map<int32_t, const Member*> being_created_;
   std::unordered_map<int32_t, std::vector<size_t>> grouped_;
   std::unordered_map<int32_t, std::vector<Member*>> grouped_creations_;
   std::unordered_map<int32_t, std::vector<OpenWait>> grouped_waits_;
-  std::map<int32_t, uint64_t> thread_progress_;
 
-  std::map<int, uint64_t> device_progress_;
-  std::unordered_set<int32_t> working_threads_;
   std::unordered_set<const Member*> cut_off_;  // Aborted or revoked.
   int64_t fresh_start_ns_ = 0;
   const Event* gave_up_ = nullptr;  // The abort after which the process only wound down.
